@@ -1,0 +1,42 @@
+"""Exact, differentiable quantization for JAX, with ONNX in and out."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxq import backend as backend
+    from jaxq.datatypes import DataType as DataType
+    from jaxq.datatypes import datatype as datatype
+    from jaxq.errors import JaxqError as JaxqError
+    from jaxq.importer import *  # noqa: F403
+    from jaxq.ops import *  # noqa: F403
+    from jaxq import paddle as paddle
+
+# Names load on first use, so that the functions need neither flax nor onnx to be imported.
+_NAMES = {
+    "errors": ["JaxqError"],
+    "datatypes": ["DataType", "datatype"],
+    "ops": [
+        *("int_quant", "quant", "float_quant", "bipolar_quant", "trunc", "multi_threshold"),
+        *("quantize_linear", "dequantize_linear", "fake_quantize"),
+        *("pad", "unfold", "col2im", "quantized_unfold"),
+    ],
+    "importer": ["from_onnx", "OnnxModule", "register_op"],
+}
+_MODULES = ["paddle", "backend"]
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+__all__ = [*_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"jaxq.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxq' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"jaxq.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

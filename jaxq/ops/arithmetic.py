@@ -1,0 +1,138 @@
+"""Arithmetic that rounds once per operation, as IEEE 754 says, whatever XLA would like to rewrite."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxq.ops.arguments import Array
+
+
+def widen(x: Array, *others: Array) -> list[Array]:
+    """Casts arrays to the type that `x` is computed in, float32 or wider, and gives them one rank."""
+    dtype = np.float64 if x.dtype == np.float64 else np.float32
+    return align(*(jnp.asarray(array).astype(dtype) for array in (x, *others)))
+
+
+def align(*arrays: Array) -> list[Array]:
+    """Prepends axes, so that broadcasting works under `jax.numpy_rank_promotion("raise")` too."""
+    rank = max(array.ndim for array in arrays)
+    return [lax.expand_dims(a, range(rank - a.ndim)) if 0 < a.ndim < rank else a for a in arrays]
+
+
+def round_to(x: Array, dtype: Any) -> Array:
+    """Rounds to the precision of `dtype`. XLA may drop a bare pair of casts."""
+    if np.dtype(dtype).itemsize >= x.dtype.itemsize:
+        return x
+    return with_gradient_of(lax.optimization_barrier(x.astype(dtype)).astype(x.dtype), x)
+
+
+def perturbed(tangent: Array) -> bool:
+    return not isinstance(tangent, SymbolicZero)
+
+
+def finite_or_zero(x: Array) -> Array:
+    """For slopes: where a later clip zeroes the cotangent, an infinite slope would make it NaN."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def nonzero(x: Array) -> Array:
+    return jnp.where(x == 0, 1, x)
+
+
+@jax.custom_jvp
+def divide(x: Array, y: Array) -> Array:
+    """The correctly rounded quotient.
+
+    XLA turns division by anything constant or broadcast into multiplication by the reciprocal, and
+    regroups chains of divisions. Swapping the operands where they are equal changes no quotient, but
+    makes both look like arbitrary full arrays, and still fuses into the surrounding loop. The barrier
+    and the position test keep that up when `x` is itself constant or broadcast.
+    """
+    y = lax.optimization_barrier(jnp.asarray(y, x.dtype))
+    swap = x == y
+    if swap.ndim:
+        swap &= lax.iota(np.int32, swap.size).reshape(swap.shape) != 1
+    return jnp.where(swap, y, x) / jnp.where(swap, x, y)
+
+
+def _divide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, y), (dx, dy) = primals, tangents
+    quotient = divide(x, y)
+    change = jnp.broadcast_to(dx, quotient.shape) if perturbed(dx) else 0
+    if perturbed(dy):
+        # Dividing last keeps the slope for a tiny y from overflowing.
+        return quotient, change / nonzero(y) - finite_or_zero(quotient) * (dy / nonzero(y))
+    return quotient, change / nonzero(y)
+
+
+divide.defjvp(_divide_jvp, symbolic_zeros=True)
+
+
+@jax.custom_jvp
+def fence(x: Array) -> Array:
+    """Keeps the operation that made `x` from being fused or regrouped with the next. -0 becomes +0."""
+    return jnp.where(x == 0, 0, x)
+
+
+fence.defjvps(lambda tangent, _result, _x: tangent)
+
+
+@jax.custom_jvp
+def multiply(x: Array, y: Array) -> Array:
+    """The correctly rounded product, which never becomes half of a fused multiply-add."""
+    return fence(x * y)
+
+
+multiply.defjvps(
+    lambda dx, _product, _x, y: dx * finite_or_zero(y),
+    lambda dy, _product, x, _y: dy * finite_or_zero(x),
+)
+
+
+def clip(x: Array, low: Array, high: Array) -> Array:
+    """Clips with slope 1 on the bounds themselves, where `jnp.clip` has 0.5. NaN stays NaN."""
+    x = jnp.where(x < low, low, x)
+    return jnp.where(x > high, high, x)
+
+
+def bits_type(dtype: Any) -> np.dtype[Any]:
+    """The signed integer type as wide as a float type."""
+    return np.dtype(f"int{8 * np.dtype(dtype).itemsize}")
+
+
+def power_of_two(exponent: Array) -> Array:
+    """2 ** exponent for whole exponents, built from bits and kept to normal numbers."""
+    info = jnp.finfo(exponent.dtype)
+    field = jnp.clip(exponent, info.minexp, info.maxexp - 1).astype(bits_type(exponent.dtype))
+    return lax.bitcast_convert_type((field + (1 - info.minexp)) << info.nmant, exponent.dtype)
+
+
+@jax.custom_jvp
+def exp2(x: Array) -> Array:
+    """2 ** x, exact for whole x. `jnp.exp2` is not."""
+    whole = jnp.floor(x)
+    return power_of_two(whole) * jnp.exp2(x - whole)
+
+
+exp2.defjvps(lambda tangent, result, _x: tangent * result * math.log(2))
+
+
+def binade(x: Array) -> Array:
+    """The largest power of two that is at most |x|, from the exponent bits. Has no gradient."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, bits_type(x.dtype))
+    return lax.bitcast_convert_type(bits & (2**info.nexp - 1 << info.nmant), x.dtype)
+
+
+@jax.custom_jvp
+def with_gradient_of(value: Array, surrogate: Array) -> Array:
+    """Returns `value`, and differentiates as `surrogate`: the straight-through estimator."""
+    return value
+
+
+with_gradient_of.defjvps(None, lambda tangent, value, *_: jnp.broadcast_to(tangent, value.shape))

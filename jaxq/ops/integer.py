@@ -1,0 +1,181 @@
+"""QONNX's integer quantizers: IntQuant, BipolarQuant and Trunc."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Array
+from jaxq.ops.arithmetic import (
+    bits_type,
+    clip,
+    divide,
+    exp2,
+    finite_or_zero,
+    multiply,
+    power_of_two,
+    widen,
+    with_gradient_of,
+)
+from jaxq.ops.grid import Clamp, is_masked, to_grid
+from jaxq.ops.kernel import kernel
+from jaxq.ops.rounding import mode_of, round_whole
+
+
+def int_range(bit_width: Array, signed: bool, narrow: bool) -> tuple[Array, Array]:
+    """The lowest and the highest code."""
+    if signed:
+        half = exp2(bit_width - 1)
+        return int(narrow) - half, half - 1
+    return jnp.zeros_like(bit_width), exp2(bit_width) - (1 + narrow)
+
+
+def int_quant(
+    x: Array,
+    scale: Array,
+    zero_point: Array = 0,
+    bit_width: Array = 8,
+    *,
+    signed: bool = True,
+    narrow: bool = False,
+    rounding_mode: str = "ROUND",
+    clamp: Clamp = "masked",
+    key: Array | None = None,
+) -> jax.Array:
+    """Quantizes to integers and scales back: `(round(clip(x / scale + zero_point)) - zero_point) * scale`.
+
+    The four arrays broadcast, and all four have gradients. One signed bit gives the codes -1 and +1.
+
+    Args:
+        x: The values. The result has their float type, and is computed in float32 or wider.
+        scale: The step between codes.
+        zero_point: The code of 0. It is added before rounding.
+        bit_width: From 1 to 64.
+        signed: Whether codes run from `-2**(bit_width - 1)`, or from 0.
+        narrow: Whether to drop the lowest signed code, or the highest unsigned one.
+        rounding_mode: `ROUND` (ties to even), `CEIL`, `FLOOR`, `UP`, `DOWN`, `HALF_UP` or `HALF_DOWN`.
+        clamp: `"masked"` gives clipped elements of `x` no gradient; `"straight_through"` gives them 1.
+        key: A random key, for stochastic rounding.
+
+    >>> int_quant(jnp.array([0.2, 0.75, 9.0]), 0.5, bit_width=4)
+    Array([0. , 1. , 3.5], dtype=float32)
+    >>> jax.grad(lambda x: int_quant(x, 0.5, bit_width=4).sum())(jnp.array([0.2, 0.75, 9.0]))
+    Array([1., 1., 0.], dtype=float32)
+    """
+    x, scale = arguments.as_float("x", x), arguments.scale_of("scale", scale)
+    zero_point = arguments.finite("zero_point", zero_point)
+    bit_width = arguments.bit_width_of("bit_width", bit_width)
+    arguments.check_broadcast(x=x, scale=scale, zero_point=zero_point, bit_width=bit_width)
+    may_be_one_bit = arguments.is_traced(bit_width) or (np.asarray(bit_width) == 1).any()
+    return _int_quant(
+        *(x, scale, zero_point, bit_width, key),
+        signed=bool(signed),
+        narrow=bool(narrow),
+        mode=mode_of(rounding_mode, key),
+        masked=is_masked(clamp),
+        may_be_bipolar=bool(signed and may_be_one_bit),
+    )
+
+
+@kernel
+def _int_quant(
+    *arrays: Array, signed: bool, narrow: bool, mode: str, masked: bool, may_be_bipolar: bool
+) -> Array:
+    x, scale, zero_point, bit_width = widen(*arrays[:4])
+    low, high = int_range(bit_width, signed, narrow)
+    bipolar = None
+    if may_be_bipolar:
+        bipolar = bit_width == 1
+        low, high = jnp.where(bipolar, -1, low), jnp.where(bipolar, 1, high)
+        x = jnp.where(bipolar & jnp.isnan(x), jnp.where(scale < 0, jnp.inf, -jnp.inf), x)
+
+    def snap(v: Array, low: Array, high: Array, bipolar: Array, key: Array) -> tuple[Array, Array]:
+        v = jnp.broadcast_to(v, jnp.broadcast_shapes(v.shape, low.shape))
+        code, rounded = round_whole(clip(v, low, high), mode, key), round_whole(v, mode, key)
+        if bipolar is None:
+            return code, rounded
+        return jnp.where(bipolar, jnp.where(v >= 0, high, low), code), jnp.where(bipolar, v, rounded)
+
+    return to_grid(snap, masked, x, scale, zero_point, low, high, bipolar, arrays[4]).astype(arrays[0].dtype)
+
+
+def bipolar_quant(x: Array, scale: Array, *, clamp: Clamp = "masked") -> jax.Array:
+    """`scale` where `x >= 0`, and `-scale` elsewhere.
+
+    The slope in `x` is 1, and with the masked clamp 0 where `|x| > scale`. The slope in `scale` is ±1.
+
+    >>> bipolar_quant(jnp.array([-3.0, 0.0, 0.1]), 0.5)
+    Array([-0.5,  0.5,  0.5], dtype=float32)
+    """
+    x, scale = arguments.as_float("x", x), arguments.scale_of("scale", scale)
+    arguments.check_broadcast(x=x, scale=scale)
+    return _bipolar_quant(x, scale, masked=is_masked(clamp))
+
+
+@kernel
+def _bipolar_quant(*arrays: Array, masked: bool) -> Array:
+    x, scale = widen(*arrays)
+    # A float comparison would read a negative subnormal as zero.
+    bits = lax.bitcast_convert_type(x, bits_type(x.dtype))
+    positive = (x >= 0) & ((bits >= 0) | (bits == np.iinfo(bits.dtype).min))
+    y = jnp.where(positive, scale, -scale)
+    passed = jnp.where(abs(x) <= abs(scale), x, 0) if masked else x
+    return with_gradient_of(y, y + passed).astype(arrays[0].dtype)
+
+
+def trunc(
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    in_bit_width: Array,
+    out_bit_width: Array,
+    *,
+    out_scale: Array | None = None,
+    signed: bool = True,
+    narrow: bool = False,
+    rounding_mode: str = "FLOOR",
+) -> jax.Array:
+    """Drops the low bits of the codes `round(x / scale + zero_point)`.
+
+    Without `out_scale` this is version 1 of QONNX's Trunc. It shifts the codes right by
+    `in_bit_width - out_bit_width` and keeps `scale`, so that values shrink. With `out_scale` it is
+    version 2. That shifts by the power of two nearest to `out_scale / scale`, clips to `out_bit_width`,
+    `signed` and `narrow`, and scales by `out_scale`. Rounding has slope 1, and clipping slope 0.
+
+    >>> trunc(jnp.array([100.0, -100.0]), 1.0, 0, 8, 4)
+    Array([ 6., -7.], dtype=float32)
+    >>> trunc(jnp.array([100.0, 255.0]), 1.0, 0, 8, 4, out_scale=16.0)
+    Array([ 96., 112.], dtype=float32)
+    """
+    arrays = {
+        "x": arguments.as_float("x", x),
+        "scale": arguments.scale_of("scale", scale),
+        "zero_point": arguments.finite("zero_point", zero_point),
+        "in_bit_width": arguments.bit_width_of("in_bit_width", in_bit_width),
+        "out_bit_width": arguments.bit_width_of("out_bit_width", out_bit_width),
+    }
+    if out_scale is not None:
+        arrays["out_scale"] = arguments.scale_of("out_scale", out_scale)
+    arguments.check_broadcast(**arrays)
+    return _trunc(*arrays.values(), signed=bool(signed), narrow=bool(narrow), mode=mode_of(rounding_mode))
+
+
+@kernel
+def _trunc(*arrays: Array, signed: bool, narrow: bool, mode: str) -> Array:
+    x, scale, zero_point, in_bits, out_bits, *rescaled = widen(*arrays)
+    quotient = divide(x, scale)
+    code = round_whole(quotient + zero_point)
+    if rescaled:
+        (out_scale,) = rescaled
+        shift = power_of_two(round_whole(jnp.log2(out_scale / scale)))
+        rounded = round_whole(divide(code, shift), mode)
+        code = clip(rounded, *int_range(out_bits, signed, narrow))
+        y = multiply(lax.stop_gradient(code) - divide(zero_point, shift), out_scale)
+        slope = jnp.where(code == rounded, out_scale / scale / shift, 0)
+    else:
+        slope = power_of_two(out_bits - in_bits)
+        y = multiply(round_whole(code * slope, mode) - zero_point, scale)
+    # The code's own change, in the units of x, where it cannot overflow.
+    slope, quotient, step = lax.stop_gradient((finite_or_zero(slope), finite_or_zero(quotient), scale))
+    return with_gradient_of(y, y + slope * (x - quotient * scale + zero_point * step)).astype(arrays[0].dtype)

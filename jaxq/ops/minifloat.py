@@ -1,0 +1,114 @@
+"""QONNX's FloatQuant: rounding to a floating-point format of any width."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.errors import JaxqError
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Array
+from jaxq.ops.arithmetic import bits_type, clip, power_of_two, widen
+from jaxq.ops.grid import Clamp, is_masked, to_grid
+from jaxq.ops.kernel import kernel
+from jaxq.ops.rounding import mode_of, round_whole
+
+
+def round_float(
+    x: Array, mantissa_bits: Array, exponent_bias: Array, mode: str = "ROUND", key: Array | None = None
+) -> Array:
+    """Rounds to a format with subnormals and no largest exponent."""
+    info, ints = jnp.finfo(x.dtype), bits_type(x.dtype)
+    mantissa_bits, exponent_bias = jnp.asarray(mantissa_bits, x.dtype), jnp.asarray(exponent_bias, x.dtype)
+    # Powers of two come from the exponent field, since log2 and exp2 are not exact.
+    all_ones, one = 2**info.nexp - 1 << info.nmant, 1 << info.nmant
+    smallest = lax.bitcast_convert_type(power_of_two(1 - exponent_bias), ints)
+    field = jnp.clip(lax.bitcast_convert_type(x, ints) & all_ones, smallest, all_ones - one)
+    power, twice_inverse = (lax.bitcast_convert_type(bits, x.dtype) for bits in (field, all_ones - field))
+    # Two factors each way, because the step itself may be subnormal, which XLA reads as zero.
+    steps = round_whole(x * twice_inverse * power_of_two(mantissa_bits - 1), mode, key)
+    return steps * power_of_two(-mantissa_bits) * power
+
+
+def limit(x: Array, top: Array, overflow: str = "saturate") -> Array:
+    """Replaces what exceeds ±`top` with ±`top`, ±inf or NaN."""
+    if overflow == "saturate":
+        return clip(x, -top, top)
+    return jnp.where(abs(x) > top, jnp.nan if overflow == "nan" else jnp.copysign(jnp.inf, x), x)
+
+
+def float_quant(
+    x: Array,
+    scale: Array,
+    exponent_bits: Array,
+    mantissa_bits: Array,
+    exponent_bias: Array | None = None,
+    max_val: Array | None = None,
+    *,
+    rounding_mode: str = "ROUND",
+    saturation: bool = True,
+    has_inf: bool = False,
+    has_nan: bool = False,
+    clamp: Clamp = "masked",
+    key: Array | None = None,
+) -> jax.Array:
+    """Rounds `x / scale` to a signed minifloat with subnormals, and scales it back.
+
+    The six arrays broadcast. `x`, `scale` and `max_val` have gradients.
+
+    Args:
+        x: The values. The result has their float type, and is computed in float32 or wider.
+        scale: What the format's 1 stands for.
+        exponent_bits: The width of the exponent field.
+        mantissa_bits: The width of the mantissa field, without the implicit bit.
+        exponent_bias: By default `2**(exponent_bits - 1) - 1`.
+        max_val: The largest magnitude, if less than the fields allow: 448 for e4m3fn.
+        rounding_mode: As in `int_quant`.
+        saturation: Whether overflow gives the largest value. If not, it gives ±inf with `has_inf`,
+            and otherwise NaN with `has_nan`.
+        has_inf: See `saturation`.
+        has_nan: See `saturation`.
+        clamp: As in `int_quant`.
+        key: A random key, for stochastic rounding.
+
+    >>> float_quant(jnp.array([0.3, 2.5, 100.0]), 1.0, exponent_bits=2, mantissa_bits=1)
+    Array([0.5, 2. , 6. ], dtype=float32)
+    """
+    if not (saturation or has_inf or has_nan):
+        raise JaxqError("without saturation, overflow needs has_inf or has_nan")
+    exponent_bits = _whole("exponent_bits", exponent_bits, 1, 30)
+    if exponent_bias is None:
+        exponent_bias = np.float32(2) ** (exponent_bits - 1) - 1
+    max_val = np.inf if max_val is None else max_val
+    arrays = {
+        "x": arguments.as_float("x", x),
+        "scale": arguments.scale_of("scale", scale),
+        "exponent_bits": exponent_bits,
+        "mantissa_bits": _whole("mantissa_bits", mantissa_bits, 0, 64),
+        "exponent_bias": _whole("exponent_bias", exponent_bias, -126, 2**30),
+        "max_val": arguments.require("max_val", max_val, lambda top: top > 0, "positive"),
+    }
+    arguments.check_broadcast(**arrays)
+    overflow = "saturate" if saturation else "inf" if has_inf else "nan"
+    mode = mode_of(rounding_mode, key)
+    return _float_quant(*arrays.values(), key, mode=mode, overflow=overflow, masked=is_masked(clamp))
+
+
+def _whole(name: str, x: Array, low: int, high: int) -> Array:
+    expected = f"a whole number from {low} to {high}"
+    return arguments.require(name, x, lambda n: (n >= low) & (n <= high) & (n == np.round(n)), expected)
+
+
+@kernel
+def _float_quant(*arrays: Array, mode: str, overflow: str, masked: bool) -> Array:
+    x, scale, exponent_bits, mantissa_bits, bias, max_val = widen(*arrays[:6])
+    largest_mantissa = 2 - power_of_two(-jnp.minimum(mantissa_bits, jnp.finfo(x.dtype).nmant))
+    largest = largest_mantissa * power_of_two(power_of_two(exponent_bits) - 1 - bias)
+    top = jnp.where(max_val <= largest, max_val, largest)
+
+    def snap(v: Array, _low: Array, top: Array, mantissa_bits: Array, bias: Array, key: Array) -> Array:
+        rounded = round_float(v, mantissa_bits, bias, mode, key)
+        return limit(rounded, top, overflow), rounded
+
+    y = to_grid(snap, masked, x, scale, jnp.zeros((), x.dtype), -top, top, mantissa_bits, bias, arrays[6])
+    return y.astype(arrays[0].dtype)

@@ -1,0 +1,92 @@
+"""ONNX's Pad."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.errors import JaxqError
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Array
+from jaxq.ops.arithmetic import with_gradient_of
+from jaxq.ops.kernel import kernel
+
+Widths = tuple[tuple[int, int], ...]
+
+
+def pad(
+    x: Array,
+    pads: Sequence[int],
+    mode: str = "constant",
+    constant_value: Array = 0,
+    axes: Sequence[int] | None = None,
+) -> jax.Array:
+    """Pads an array of any rank and type. Negative amounts crop, and do so first.
+
+    Args:
+        x: The array.
+        pads: The amounts at the beginning of each axis, then those at the end of each.
+        mode: `"constant"`, `"edge"`, `"reflect"` or `"wrap"`. The last two may exceed the axis.
+        constant_value: The fill of `"constant"`. It may be traced, and has a gradient.
+        axes: The axes that `pads` is for. By default all.
+
+    >>> pad(jnp.array([1, 2, 3, 4]), [-1, 2], mode="reflect")
+    Array([2, 3, 4, 3, 2], dtype=int32)
+    """
+    x = arguments.as_array("x", x)
+    arguments.choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    chosen = range(x.ndim) if axes is None else arguments.integers("axes", axes)
+    chosen = [arguments.axis_of("an entry of axes", axis, x.ndim) for axis in chosen]
+    if len(set(chosen)) < len(chosen):
+        raise JaxqError(f"axes names an axis twice: {chosen}")
+    pads = arguments.integers("pads", pads, 2 * len(chosen))
+    amounts = dict(zip(chosen, zip(pads, pads[len(chosen) :])))
+    for axis, (begin, end) in amounts.items():
+        _check_axis(axis, x.shape[axis], begin, end, mode)
+    widths = tuple(amounts.get(axis, (0, 0)) for axis in range(x.ndim))
+    return _pad(x, fill_value("constant_value", constant_value, x.dtype), widths=widths, mode=mode)
+
+
+def fill_value(name: str, value: Array, dtype: np.dtype) -> Array:
+    """One number as a scalar of `dtype`."""
+    value = arguments.as_array(name, value)
+    if value.size != 1:
+        raise JaxqError(f"{name} must be one number, but has shape {value.shape}")
+    if not arguments.is_traced(value):
+        value = np.asarray(value)
+        with np.errstate(invalid="ignore"):
+            if jnp.issubdtype(dtype, jnp.integer) and value.astype(dtype).item() != value.item():
+                raise JaxqError(f"{name} is {value.item()}, which is no value of {dtype}")
+    return value.reshape(()).astype(dtype)
+
+
+def pad_constant(x: Array, fill: Array, widths: Widths) -> Array:
+    if arguments.is_float(x.dtype):
+        # JAX cannot transpose a pad in its fill alone, so let x depend on the fill, with slope 0.
+        x = with_gradient_of(x, x + fill * 0)
+    return lax.pad(x, fill, [(begin, end, 0) for begin, end in widths])
+
+
+def _check_axis(axis: int, size: int, begin: int, end: int, mode: str) -> None:
+    kept, added = size + min(begin, 0) + min(end, 0), max(begin, 0) + max(end, 0)
+    if kept + added < 0:
+        raise JaxqError(f"pads ({begin}, {end}) crop more than the {size} elements of axis {axis}")
+    needed = 2 if mode == "reflect" else 1
+    if mode != "constant" and added and kept < needed:
+        raise JaxqError(
+            f"pads ({begin}, {end}) leave {max(kept, 0)} elements of axis {axis}, but mode {mode!r} needs {needed}"
+        )
+
+
+@kernel
+def _pad(x: Array, fill: Array, *, widths: Widths, mode: str) -> Array:
+    if mode == "constant":
+        return pad_constant(x, fill, widths)
+    x = lax.pad(x, fill, [(min(begin, 0), min(end, 0), 0) for begin, end in widths])
+    for axis, (begin, end) in enumerate(widths):
+        if begin > 0 or end > 0:
+            sources = np.pad(np.arange(x.shape[axis]), (max(begin, 0), max(end, 0)), mode)  # type: ignore[call-overload]
+            x = jnp.take(x, sources, axis, mode="clip")
+    return x

@@ -1,0 +1,49 @@
+"""The geometry of sliding windows."""
+
+from typing import NamedTuple
+
+from jaxq.errors import JaxqError
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Ints
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis of an image."""
+
+    size: int  # of the image, without padding
+    taps: int
+    stride: int
+    dilation: int
+    begin: int
+    end: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def padded(self) -> int:
+        return self.begin + self.size + self.end
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return (self.padded - self.span) // self.stride + 1
+
+
+def windows_of(
+    image: tuple[int, ...], kernel_shape: Ints, strides: Ints, pads: Ints, dilations: Ints, kernel_name: str = "kernel_shape"
+) -> tuple[Window, ...]:
+    """Checks the arguments of a windowed operation. `pads` lists all beginnings, then all ends."""
+    rank = len(image)
+    taps = arguments.integers(kernel_name, kernel_shape, rank, minimum=1)
+    strides = arguments.integers("strides", strides, rank, minimum=1)
+    dilations = arguments.integers("dilations", dilations, rank, minimum=1)
+    pads = arguments.integers("pads", pads, 2 * rank, minimum=0)
+    windows = tuple(map(Window, image, taps, strides, dilations, pads[:rank], pads[rank:]))
+    for axis, window in enumerate(windows):
+        if window.span > window.padded:
+            raise JaxqError(
+                f"{kernel_name} spans {window.span} elements of image axis {axis}, "
+                f"which has only {window.padded} with its pads"
+            )
+    return windows
