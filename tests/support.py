@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import pathlib
 import warnings
 
 import jax
@@ -62,3 +63,18 @@ def assert_same(actual, expected, message=""):
 def assert_exact_everywhere(function, x, scale, expected):
     for context, actual in in_every_context(function, x, scale).items():
         assert_same(actual, expected, context)
+
+
+SHARED = pathlib.Path(__file__).parents[2] / "shared/models"
+CORPUS = sorted(path.parent.name for path in SHARED.glob("*/model.onnx")) or ["absent"]
+
+
+def corpus(name):
+    skip_unless((SHARED / name).is_dir(), "needs the model corpus in ../shared/models")
+    return SHARED / name
+
+
+def read_case(path):
+    """A stored case's inputs and outputs, by name."""
+    with np.load(path) as arrays:
+        return [{k.split(":", 1)[1]: v for k, v in arrays.items() if k.startswith(side)} for side in ("in:", "out:")]

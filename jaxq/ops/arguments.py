@@ -39,14 +39,17 @@ def as_array(name: str, x: Array) -> Array:
     if x.dtype.kind in "OSU":
         raise TypeError(f"{name} must hold numbers, not {x.dtype}")
     dtype = np.float32 if is_float6(x.dtype) else jax.dtypes.canonicalize_dtype(x.dtype)
+    if x.dtype.kind in "iu" and x.dtype != dtype:
+        check_fit(name, x, dtype)
     with np.errstate(over="ignore"):
-        narrowed = x.astype(dtype, copy=False)
-    if x.dtype.kind in "iu" and narrowed is not x and (wrapped := narrowed != x).any():
-        raise JaxqError(
-            f"{name} holds {x[wrapped][0]}, which does not fit in {narrowed.dtype}; "
-            "set JAX_ENABLE_X64=1 to compute with 64-bit integers"
-        )
-    return narrowed
+        return x.astype(dtype, copy=False)
+
+
+def check_fit(name: str, x: np.ndarray, dtype: Any) -> None:
+    """Refuses integers that a cast to `dtype` would wrap."""
+    if (wrapped := x.astype(dtype).astype(float) != x.astype(float)).any():
+        advice = "; set JAX_ENABLE_X64=1 for 64-bit integers" if np.dtype(dtype).itemsize == 4 else ""
+        raise JaxqError(f"{name} holds {x[wrapped][0]}, which does not fit in {np.dtype(dtype)}{advice}")
 
 
 def as_float(name: str, x: Array) -> Array:
@@ -74,8 +77,13 @@ def finite(name: str, x: Array) -> Array:
     return require(name, x, np.isfinite, "finite")
 
 
-def scale_of(name: str, x: Array) -> Array:
-    return require(name, x, lambda s: np.isfinite(s) & (abs(s) >= _TINY), "finite and not zero")
+def scale_of(name: str, x: Array, some_zero: bool = False) -> Array:
+    """`some_zero` is for dequantizing in blocks: quantizers give a block of zeros the scale 0."""
+
+    def valid(scale: np.ndarray) -> Any:
+        return np.isfinite(scale) & ((abs(scale) >= _TINY) | (some_zero and scale.any()))
+
+    return require(name, x, valid, "finite and not zero")
 
 
 def bit_width_of(name: str, x: Array) -> Array:

@@ -130,7 +130,7 @@ def dequantize_linear(
     Array([-127.5,  -62. ], dtype=float32)
     """
     stored = getattr(x, "dtype", None)
-    x, scale = arguments.as_array("x", x), arguments.scale_of("scale", scale)
+    x, scale = arguments.as_array("x", x), arguments.scale_of("scale", scale, some_zero=block_size > 0)
     zero_point = _zero_point(zero_point, stored if stored in CODE_TYPES.values() else None)
     dtype = np.dtype(scale.dtype if dtype is None else dtype)
     return _dequantize_linear(x, scale, zero_point, **_granularity(x, scale, zero_point, axis, block_size), dtype=dtype)

@@ -18,12 +18,9 @@ def with_neighbours(x):
 
 def run_paddle(function, x, scale, bits, axis, round_type):
     qmax = 2 ** (bits - 1) - 1
-    options = (axis, bits, -qmax - 1, qmax, round_type, True, False)
-    program = paddle.static.Program()
-    with paddle.static.program_guard(program):
-        inputs = [paddle.static.data(name, array.shape) for name, array in (("x", x), ("scale", scale))]
-        y = function(*inputs, *(paddle.zeros_like(inputs[1]) for _ in range(3)), *options)[0]
-    return paddle.static.Executor().run(program, {"x": x, "scale": scale}, [y])[0]
+    options = {"quant_axis": axis, "bit_length": bits, "qmin": -qmax - 1, "qmax": qmax, "round_type": round_type}
+    tensors = map(paddle.to_tensor, (x, scale, np.zeros_like(scale)))
+    return function(*tensors, *(item for pair in options.items() for item in pair)).numpy()
 
 
 def record_paddle():
@@ -32,8 +29,8 @@ def record_paddle():
         x = with_neighbours(np.arange(-qmax - 3.5, qmax + 3) * scale[:, None] / qmax)
         x = np.ascontiguousarray(x.T) if axis == 1 else x
         for round_type in (0, 1):
-            codes = run_paddle(paddle._C_ops.quantize_linear, x, scale, bits, axis, round_type)
-            y = run_paddle(paddle._C_ops.dequantize_linear, codes, scale, bits, axis, round_type)
+            codes = run_paddle(paddle._legacy_C_ops.quantize_linear, x, scale, bits, axis, round_type)
+            y = run_paddle(paddle._legacy_C_ops.dequantize_linear, codes, scale, bits, axis, round_type)
             yield "paddle", (x, scale, bits, axis, round_type, codes, y)
 
 
@@ -49,7 +46,6 @@ def record_openvino():
         yield "openvino", (x, bounds, levels, y.data.copy())
 
 
-paddle.enable_static()
 cases = [*record_paddle(), *record_openvino()]
 arrays = {f"{vendor}:{i}:{j}": array for i, (vendor, case) in enumerate(cases) for j, array in enumerate(case)}
 np.savez_compressed(pathlib.Path(__file__).with_name("vendors.npz"), **arrays)

@@ -1,0 +1,174 @@
+"""Weights that a file stores as codes. They train as floats, behind a quantizer that gives the codes back."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq import ops
+from jaxq.datatypes import DataType, UniformType, datatype
+from jaxq.importer.flow import INTEGER_PRODUCTS, Flow, Use
+from jaxq.importer.ops.microsoft import gathered_grid, nbits_grid
+from jaxq.importer.ops.packed import Packing
+from jaxq.importer.scales import rescaling
+from jaxq.importer.values import Codes, floats, plain
+from jaxq.ops.arguments import Array, is_float
+from jaxq.ops.arithmetic import divide, fence, nonzero, widen
+from jaxq.ops.linear import CODE_TYPES, along_axis, to_codes
+
+Tensors = Mapping[str, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """weight = (code - zero_point) * unit * the product of the tensors named in `scales`."""
+
+    dtype: np.dtype[Any]  # of the stored tensor
+    grid: DataType  # of the codes
+    unit: float = 1.0
+    scales: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()  # in which the scale lines up with the codes
+    zero_point: str = ""  # a tensor of that shape
+    axis: int = 0  # of the blocks, if there are any
+    block_size: int = 0
+    packing: Packing | None = None
+    count: int | None = None  # of the packed codes along their axis
+    remainder: str = ""  # the low bits of int32 codes too large for float32
+
+    def decode(self, stored: np.ndarray, tensors: Tensors) -> np.ndarray:
+        codes = floats(self.packing.unpack(stored, self.count) if self.packing else stored)
+        scale, zero_point = self._line(tensors)
+        scale = np.where(scale == 0, 1, scale)
+        if self.block_size:
+            blocks = np.arange(codes.shape[self.axis]) // self.block_size
+            scale, zero_point = (p.take(blocks, self.axis) if p.ndim else p for p in (scale, zero_point))
+        return (codes - zero_point) * scale
+
+    def encode(self, weight: Array, tensors: Tensors, masked: bool) -> Any:
+        if self.grid.name == "BIPOLAR":
+            return ops.bipolar_quant(weight, 1, clamp="straight_through").astype(self.dtype)
+
+        def quantize(weight: Array, scale: Array, zero_point: Array) -> Array:
+            return to_codes(divide(weight, nonzero(fence(scale))), zero_point, self.grid, masked=masked)
+
+        if self.block_size:
+            codes = along_axis(quantize, weight, *self._line(tensors), axis=self.axis, block_size=self.block_size)
+        else:
+            codes = quantize(*widen(weight, *self._line(tensors)))
+        if self.dtype == np.int32:
+            return Codes.of(codes.astype(np.int32) + tensors.get(self.remainder, 0), codes)
+        if self.packing or self.dtype in CODE_TYPES.values():
+            return Codes(codes, np.dtype(np.uint8) if self.packing else self.dtype)
+        return codes.astype(self.dtype)
+
+    def store(self, encoded: Any) -> np.ndarray:
+        """What `encode` gave, as the file holds it."""
+        codes = np.asarray(plain(encoded))
+        return self.packing.pack(codes, self.dtype) if self.packing else codes.astype(self.dtype)
+
+    def _line(self, tensors: Tensors) -> tuple[Array, Array]:
+        factors = [floats(tensors[name]).ravel() for name in self.scales]
+        scale = functools.reduce(lambda a, b: a * b, factors, np.full(1, self.unit, np.float32))
+        return scale.reshape(self.shape), floats(tensors.get(self.zero_point))
+
+
+def is_coded(dtype: np.dtype[Any]) -> bool:
+    return dtype in CODE_TYPES.values() or dtype in (np.int32, np.uint32)
+
+
+def decoder_of(use: Use, flow: Flow) -> Use | None:
+    """The use that turns these stored codes into real numbers, if there is one."""
+    while use.parameter in use.operator.moves or use.node.op_type == "Unpack":
+        readers = [reader for reader in flow.readers[use.node.outputs[0]] if reader.node.op_type != "Shape"]
+        if not readers:
+            return None
+        use = readers[0]
+    if use.node.op_type == "Cast":
+        return use if use.node.attributes["to"] in (1, 10, 16) else None
+    if use.node.op_type == "Add":
+        return use if any(m.op_type in INTEGER_PRODUCTS for n in use.node.inputs if (m := flow.maker.get(n))) else None
+    return use if use.operator.codes and (use.parameter in use.operator.weights or use.sibling(f"{use.parameter}_scale")) else None
+
+
+def annotated_encoding(stored: np.ndarray, annotation: str) -> Encoding | None:
+    """For floats that a QONNX annotation declares to be integers, as in FINN's streamlined models."""
+    grid = datatype(annotation) if annotation.startswith(("INT", "UINT", "BI", "TERNARY")) else None
+    if not isinstance(grid, UniformType) or not grid.contains(stored).all() or abs(stored).max() > 2**22:
+        return None
+    return Encoding(stored.dtype, grid, unit=1 / max(float(abs(stored).max()), 1))
+
+
+def find_encoding(use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]) -> Encoding:
+    """The encoding of the codes that `use` reads. `decoder_of(use)` must exist."""
+    stored, decoder = constants[use.tensor], decoder_of(use, flow)
+    assert decoder is not None
+    packing, count = _packing(use, constants)
+    codes = packing.unpack(stored, count) if packing else stored
+    grid = UniformType("digits", packing.width, 0, packing.radix - 1) if packing else datatype(stored.dtype)
+    encoding = Encoding(stored.dtype, grid, packing=packing, count=count)
+
+    found = _scale(decoder, flow, constants, codes.shape)
+    in_place = use == decoder or (use.node.op_type in ("Clip", "Unpack") and use.node.outputs[0] == decoder.tensor)
+    if found is None or (not in_place and found[1].size > 1):
+        # Without a scale that lines up, any unit gives the codes back. This one suits usual learning rates.
+        known = found and float(abs(floats(constants[found[0]["scales"][-1]])).mean())
+        encoding = dataclasses.replace(encoding, unit=known or 1 / max(float(abs(floats(codes)).max()), 1))
+    else:
+        fields, scale, zero_point = found
+        zero_point = zero_point.reshape(scale.shape if zero_point.size > 1 else ())
+        named = add_constant(f"{use.tensor}_offset", zero_point) if zero_point.any() else ""
+        encoding = dataclasses.replace(encoding, shape=scale.shape, zero_point=named, **fields)
+
+    if stored.dtype == np.int32 and abs(floats(stored)).max() >= 2**21:
+        weight = jnp.asarray(encoding.decode(stored, constants))
+        remainder = stored - np.asarray(encoding.encode(weight, constants, masked=True).exact)
+        encoding = dataclasses.replace(encoding, remainder=add_constant(f"{use.tensor}_remainder", remainder))
+    return encoding
+
+
+def _packing(use: Use, constants: Tensors) -> tuple[Packing | None, int | None]:
+    node = use.node
+    if node.op_type == "Unpack":
+        return Packing.of(**node.attributes), int(constants[node.inputs[1]])
+    if node.op_type in ("MatMulNBits", "GatherBlockQuantized") and constants[use.tensor].dtype == np.uint8:
+        return Packing.of(node.attributes.get("bits", 4)), None
+    return None, None
+
+
+def _scale(use: Use, flow: Flow, constants: Tensors, shape: tuple[int, ...]) -> tuple[dict[str, Any], Array, Array] | None:
+    """The fields of an encoding that describe its scale, the scale as it broadcasts, and the zero point."""
+    node, attributes, rank = use.node, use.node.attributes, len(shape)
+    scales = [use.sibling(f"{use.parameter}_scale")]
+    if use.parameter == "bias":
+        scales = [use.sibling(name) for name in (("a_scale", "b_scale") if node.op_type == "QGemm" else ("x_scale", "w_scale"))]
+    elif node.op_type in INTEGER_PRODUCTS and use.position == 1:
+        scales = [rescaling(flow, node, constants)]
+    offset = use.sibling(f"{use.parameter}_zero_point")
+    if not all(part and part.tensor in constants for part in ([*scales, offset] if offset else scales)):
+        return None
+    fields: dict[str, Any] = {"scales": tuple(part.tensor for part in scales if part), "unit": 1.0}
+    scale, zero_point = constants[fields["scales"][-1]], constants[offset.tensor] if offset else None
+
+    if node.op_type == "MatMulNBits":
+        return (fields, *nbits_grid(scale, zero_point, **attributes)) if rank == 3 else None
+    if node.op_type == "GatherBlockQuantized":
+        axis = attributes.get("quantize_axis", 1) % rank
+        fields |= {"axis": axis, "block_size": attributes.get("block_size", 128) or shape[axis]}
+        return fields, *gathered_grid(constants[use.tensor], scale, zero_point, **attributes)
+    if attributes.get("block_size") and scale.size > 1:
+        fields |= {"axis": attributes.get("axis", 1) % rank, "block_size": attributes["block_size"]}
+    elif node.op_type == "DynamicQuantizeLSTM":
+        scale = scale.reshape(shape[0], 1, -1)
+    elif scale.size == 1:
+        scale = scale.reshape(())
+    elif use.parameter == "bias":
+        fields["unit"], scale = attributes.get("alpha", 1.0), scale.ravel()
+    elif scale.ndim == 1 or node.op_type == "ConvInteger":
+        by_row = use.parameter in ("a", "w") or attributes.get("transB")
+        axis = attributes.get("axis", 1) if node.op_type == "DequantizeLinear" else 0 if by_row else -1
+        scale = scale.reshape(-1, *(1,) * (rank - 1 - axis % rank))
+    zero_point = floats(None if is_float(getattr(zero_point, "dtype", int)) else zero_point)
+    return (fields, scale, zero_point) if zero_point.size in (1, scale.size) else None

@@ -1,0 +1,194 @@
+"""Runs a graph node by node. Under jit that happens once, while tracing."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.importer import values
+from jaxq.importer.batching import Batch, Grouped
+from jaxq.importer.graph import Graph, Node, Port
+from jaxq.importer.registry import Operator, named_inputs, operator_of
+from jaxq.importer.values import Codes, NeedsValueError, floats, is_static, plain
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Array
+
+_INTEGER_ARITHMETIC = {"Add", "Sub", "Mul"}  # on accumulators, where gradients must go on
+
+
+@contextlib.contextmanager
+def blaming(culprit: Any) -> Iterator[None]:
+    """Puts the name of a file or node in front of what goes wrong there."""
+    try:
+        yield
+    except JaxqError as error:
+        raise type(error)(f"{culprit}: {error}") from error.__cause__
+    except Exception as error:
+        if not isinstance(culprit, Node):
+            raise
+        # An operator only meets the file's data, so whatever NumPy or JAX rejects is the node's fault.
+        raise JaxqError(f"{culprit}: {culprit.op_type} cannot run: {error}") from error
+
+
+def deciding_shapes(graph: Graph) -> frozenset[str]:
+    """The tensors whose values some shape depends on."""
+    needed: set[str] = set()
+    for node in reversed(list(graph.walk())):
+        static = operator_of(node).static
+        needed.update(name for parameter, name in named_inputs(node) if parameter in static)
+        if node.op_type == "Loop" and len(node.outputs) > len(node.inputs) - 2:
+            needed.update(node.inputs[:2])
+        if node.op_type not in ("Shape", "Size") and not needed.isdisjoint(filter(None, node.outputs)):
+            needed.update(node.inputs[:1] if node.op_type == "CastLike" else node.inputs)
+    return frozenset(needed - {""})
+
+
+@dataclasses.dataclass
+class Interpreter:
+    """One call of a model."""
+
+    needed: frozenset[str]  # see `deciding_shapes`
+    unmasked: frozenset[str] = frozenset()  # outputs of the nodes that clamp weights
+    unpacked: frozenset[str] = frozenset()  # packed weights that arrive unpacked
+    downcast: bool = False
+    batch_statistics: bool | None = None  # None does what the file says
+    dropout: bool | None = None
+    key: Array | None = None
+    batch: Batch | None = None
+    nested: bool = False
+    updates: dict[str, Array] = dataclasses.field(default_factory=dict)  # new running statistics
+
+    def run(self, graph: Graph, tensors: Mapping[str, Any]) -> list[Any]:
+        tensors = dict(tensors)
+        last_reads = {name: node for node in graph.nodes for name in node.reads}
+        kept = {port.name for port in graph.outputs}
+        for node in graph.nodes:
+            with blaming(node):
+                operands = [tensors[name] if name else None for name in (*node.inputs, *node.captures)]
+                if self.batch and any(isinstance(operand, Grouped) for operand in operands):
+                    results = self.batch.apply(node, functools.partial(self._apply, node), operands)
+                else:
+                    results = self._apply(node, operands)
+            tensors.update(zip(node.outputs, results))
+            for name in node.reads:  # frees memory in an eager run
+                if last_reads[name] is node and name not in kept:
+                    tensors.pop(name, None)
+        return [tensors[port.name] for port in graph.outputs]
+
+    def _apply(self, node: Node, operands: Sequence[Any]) -> tuple[Any, ...]:
+        operator = operator_of(node)
+        keywords = dict(node.attributes)
+        for name, subgraph in node.subgraphs.items():
+            captured = dict(zip(node.captures, operands[len(node.inputs) :]))
+            keywords[name] = Body(subgraph, captured, dataclasses.replace(self, batch=None, nested=True))
+        if "context" in operator.signature.parameters:
+            keywords["context"] = Context(node, self)
+
+        names = operator.input_names(len(node.inputs))
+        fixed = {
+            position: values.known(name, operand)
+            for position, (name, operand) in enumerate(zip(names, operands))
+            if name in operator.static and operand is not None
+        }
+        if not operator.typed:
+            fixed = {position: value.tolist() for position, value in fixed.items()}
+
+        def call(*inputs: Any) -> tuple[Any, ...]:
+            results = operator.function(*(fixed.get(i, x) for i, x in enumerate(inputs)), **keywords)
+            return (results if isinstance(results, tuple) else (results,))[: len(node.outputs)]
+
+        inputs = [None if i in fixed else operand for i, operand in enumerate(operands[: len(names)])]
+        results = self._evaluate(node, operator, call, inputs)
+        if any(node.outputs[len(results) :]):
+            raise JaxqError(f"it has {len(node.outputs)} outputs, but {node.op_type} gives {len(results)}")
+        for result in results:
+            values.check_size(getattr(result, "shape", ()))
+        return tuple(np.asarray(result) if isinstance(result, np.generic) else result for result in results)
+
+    def _evaluate(self, node: Node, operator: Operator, call: Callable[..., Any], inputs: list[Any]) -> tuple[Any, ...]:
+        """Calls an operator on static values, on dynamic ones, or on codes."""
+        if node.subgraphs or any(isinstance(x, list) for x in inputs):
+            return call(*map(plain, inputs))
+        if all(map(is_static, inputs)):
+            needed = not self.needed.isdisjoint(node.outputs)
+            if operator.numpy and (needed or _work(inputs) <= values.MAX_STATIC_ELEMENTS):
+                values.check_size([_work(inputs)])
+                with np.errstate(all="ignore"):
+                    return call(*inputs)
+            if needed:
+                with jax.enable_x64(True), jax.ensure_compile_time_eval():
+                    return jax.tree.map(lambda x: x if arguments.is_traced(x) else np.asarray(x), call(*inputs))
+            inputs = [x if i or x is None or operator.codes else jnp.asarray(self.narrow(x)) for i, x in enumerate(inputs)]
+
+        if operator.codes:
+            return call(*inputs)
+        inputs = [self.narrow(x) for x in inputs]
+        carried = operator.input_names(len(inputs))
+        carries = [name in operator.moves or node.op_type in _INTEGER_ARITHMETIC for name in carried]
+        codes = [x for x, carry in zip(inputs, carries) if carry and isinstance(x, Codes)]
+        if not codes:
+            return call(*map(plain, inputs))
+        soft = call(*(floats(x) if carry and x is not None else plain(x) for x, carry in zip(inputs, carries)))
+        if operator.moves and codes[0].dtype.itemsize < 4:
+            return tuple(Codes(y, codes[0].dtype) if arguments.is_float(y.dtype) else y for y in soft)
+        return tuple(map(Codes.of, call(*map(plain, inputs)), soft))
+
+    def narrow(self, x: Any) -> Any:
+        """Readies a static value for JAX, which may lack 64-bit types."""
+        if x is None or not is_static(x):
+            return x
+        values.device_type(x.dtype, self.downcast)
+        return arguments.as_array("a constant", x)
+
+
+def _work(inputs: list[Any]) -> int:
+    """An upper bound on the size of what static inputs broadcast or join to."""
+    shapes = [x.shape for x in inputs if x is not None]
+    rank = max(map(len, shapes), default=0)
+    return math.prod(map(max, zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What an operator may ask about its node and the call."""
+
+    node: Node
+    interpreter: Interpreter
+
+    @property
+    def clamp(self) -> Any:
+        return "straight_through" if self.node.outputs[0] in self.interpreter.unmasked else "masked"
+
+    def key(self, seed: float | None = None) -> Array:
+        if self.interpreter.key is None or self.interpreter.nested:
+            raise JaxqError("random operators are not supported inside If, Loop and Scan")
+        return jax.random.fold_in(self.interpreter.key, zlib.crc32(f"{self.node.outputs}{seed}".encode()))
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return x.astype(dtype if is_static(x) else values.device_type(dtype, self.interpreter.downcast))
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A subgraph as a function of its inputs."""
+
+    graph: Graph
+    captured: dict[str, Any]
+    interpreter: Interpreter
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if len(inputs) != len(self.graph.inputs):
+            raise JaxqError(f"its subgraph takes {len(self.graph.inputs)} inputs, but gets {len(inputs)}")
+        given = {port.name: x for port, x in zip(self.graph.inputs, inputs)}
+        return [plain(y) for y in self.interpreter.run(self.graph, self.captured | given)]
+
+    def only(self, outputs: Sequence[Port]) -> "Body":
+        return dataclasses.replace(self, graph=self.graph.only(outputs))

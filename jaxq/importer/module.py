@@ -1,0 +1,203 @@
+"""An imported model as a Flax module."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxq.importer import inputs as call_inputs
+from jaxq.importer.batching import Batch, Grouped
+from jaxq.importer.graph import Port
+from jaxq.importer.interpreter import blaming
+from jaxq.importer.plan import Plan, Variables, load, ports_named
+from jaxq.importer.reader import Source
+from jaxq.importer.registry import operator_of
+from jaxq.importer.values import NeedsValueError, plain
+from jaxq.ops.arguments import Array, is_traced
+
+_MOST_STATIC = 64  # elements in an input that decides a shape, and is compiled for value by value
+
+
+class Frozen(nnx.Variable[Array]):
+    """A large tensor of an imported model that does not train."""
+
+
+class OnnxModule(nnx.Module):
+    """An ONNX graph with its variables. `from_onnx` describes the arguments.
+
+    Attributes:
+        weights: The `nnx.Param` of each weight and bias, as float32 or wider. For a weight that the file
+            stores as codes, it holds the real values that the codes stand for.
+        log_gains: With `train_scales`, an `nnx.Param` g for each scale s, which is then `s * exp(g)`.
+        statistics: The `nnx.BatchStat` of each running mean and variance.
+        frozen: The large tensors that do not train, in the type that the file has.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        train_scales: bool = False,
+        *,
+        outputs: Sequence[str] | None = None,
+        frozen: bool | str = False,
+        trainable: str | None = None,
+        downcast: bool = False,
+        precision: str | None = "highest",
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        options = {"train_scales": train_scales, "frozen": frozen, "trainable": trainable}
+        self.plan, variables = load(source, outputs=outputs, downcast=downcast, **options)
+        self.weights = nnx.data({key: nnx.Param(value) for key, value in variables["weights"].items()})
+        self.log_gains = nnx.data({key: nnx.Param(value) for key, value in variables["log_gains"].items()})
+        self.statistics = nnx.data({key: nnx.BatchStat(value) for key, value in variables["statistics"].items()})
+        self.frozen = nnx.data({key: Frozen(value) for key, value in variables["frozen"].items()})
+        self.precision = precision
+        # `train()` and `eval()` set these two. None, as in the backend, does what the file says.
+        self.use_running_average: bool | None = True
+        self.deterministic: bool | None = True
+        random = {node.op_type for node in self.plan.graph.walk() if operator_of(node).random}
+        self.always_random = bool(random - {"Dropout"})
+        self.rngs = nnx.data((rngs or nnx.Rngs(0))["dropout"].fork() if random else None)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The name, dtype and shape of each input."""
+        return self.plan.graph.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The name, dtype and shape of each output."""
+        return self.plan.graph.outputs
+
+    @property
+    def onnx_names(self) -> dict[tuple[str, str], str]:
+        """The file's name for the tensor behind each variable, by the variable's path."""
+        plan = self.plan
+        return {(kind, key): plan.sources[name] for kind, keys in plan.tensors.items() for key, name in keys.items()}
+
+    def variables(self) -> Variables:
+        return {kind: {key: v.get_value() for key, v in getattr(self, kind).items()} for kind in self.plan.tensors}
+
+    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            deterministic: Whether Dropout is off.
+            use_running_average: Whether BatchNormalization uses its stored statistics.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def __call__(self, *inputs: Any, outputs: Sequence[str] | None = None) -> Any:
+        """Runs the graph on inputs in its order, or on one dict of them by name.
+
+        Returns the graph's outputs, or the tensors named in `outputs`: an array for one, a tuple for several.
+        """
+        plan = self.plan
+        with blaming(plan.label):
+            given = call_inputs.bind(self.inputs, inputs)
+            static = [n for n, x in given.items() if n in plan.needed and _is_small_and_known(x)]
+            given = {p.name: call_inputs.convert(p, given[p.name], plan.downcast, p.name in static) for p in self.inputs}
+            call = _Call(
+                plan,
+                self.outputs if outputs is None else tuple(ports_named(plan.graph, outputs)),
+                *call_inputs.find_batch(self.inputs, given),
+                static=tuple((name, (x := given.pop(name)).dtype, x.shape, x.tobytes()) for name in static),
+                batch_statistics=None if self.use_running_average is None else not self.use_running_average,
+                dropout=None if self.deterministic is None else not self.deterministic,
+                precision=self.precision,
+            )
+            key = self.rngs() if self.rngs is not None and (self.always_random or not self.deterministic) else None
+            results, statistics = call(self.variables(), given, key)
+        for name, value in statistics.items():
+            self.statistics[name][...] = value
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _is_small_and_known(x: Any) -> bool:
+    return not any(map(is_traced, jax.tree.leaves(x))) and np.size(x) <= _MOST_STATIC
+
+
+_UNTRACEABLE: set[tuple[str, tuple[Port, ...]]] = set()  # graphs in which data decides a shape
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Everything static about a call. Each is compiled once, so that a call without jit is fast too."""
+
+    plan: Plan
+    outputs: tuple[Port, ...]
+    batch: Batch | None
+    batched: tuple[str, ...]
+    static: tuple[tuple[str, Any, tuple[int, ...], bytes], ...]
+    batch_statistics: bool | None
+    dropout: bool | None
+    precision: str | None
+
+    def __call__(self, *arguments: Any) -> tuple[list[Array], dict[str, Array]]:
+        if (graph := (self.plan.fingerprint, self.outputs)) not in _UNTRACEABLE:
+            try:
+                return _compiled(self, *arguments)
+            except NeedsValueError:
+                pass
+        results = self.onnx_graph(*arguments)
+        _UNTRACEABLE.add(graph)
+        return results
+
+    def onnx_graph(self, variables: Variables, inputs: dict[str, Any], key: Array) -> Any:
+        plan, batch = self.plan, self.batch
+        inputs = inputs | {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in self.static}
+        interpreter = plan.interpreter(batch=batch, batch_statistics=self.batch_statistics, dropout=self.dropout, key=key)
+        if batch:
+            inputs |= {name: batch.split(interpreter.narrow(inputs[name])) for name in self.batched}
+        with jax.default_matmul_precision(self.precision or jax.config.jax_default_matmul_precision):
+            results = interpreter.run(plan.graph.only(self.outputs), plan.stored_tensors(variables) | inputs)
+
+        def finish(port: Port, y: Any) -> Any:
+            if batch and isinstance(y, Grouped):
+                return batch.join(port.name, Grouped(plain(y.value), y.stride))
+            return jax.tree.map(lambda y: jnp.asarray(interpreter.narrow(y)), plain(y))
+
+        statistics = {
+            key: interpreter.updates[name].astype(variables["statistics"][key].dtype)
+            for key, name in plan.tensors["statistics"].items()
+            if name in interpreter.updates
+        }
+        return list(map(finish, self.outputs, results)), statistics
+
+
+_compiled = jax.jit(_Call.onnx_graph, static_argnums=0)
+
+
+def from_onnx(source: Source, train_scales: bool = False, **options: Any) -> OnnxModule:
+    """Loads an ONNX model as a trainable Flax module, in eval mode.
+
+    Args:
+        source: A path, the file's bytes, or an `onnx.ModelProto`. External data needs the path.
+        train_scales: Whether the quantizers' scales are learned too. They keep their sign.
+        **options: Any of these.
+            outputs: Names of tensors to cut the graph at. Only what they need is loaded.
+            frozen: True keeps all weights fixed, in the type that the file has. A regular expression
+                does so for the constants whose whole name it matches.
+            trainable: A regular expression for constants that train although they look like literals.
+            downcast: Whether float64 may be computed in float32 when JAX's x64 mode is off.
+            precision: JAX's precision for products. The default, "highest", is true float32 on GPU and
+                TPU too. None leaves it to JAX.
+            rngs: The source of randomness for Dropout. By default seed 0.
+
+    >>> import onnx.parser
+    >>> model = from_onnx(onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["" : 21]>
+    ...     dense (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {0.5, -1}> { y = MatMul(x, w) }'''))
+    >>> model(jnp.ones((1, 2)))
+    Array([[-0.5]], dtype=float32)
+    >>> list(model.weights)
+    ['w']
+    """
+    return OnnxModule(source, train_scales, **options)

@@ -1,0 +1,64 @@
+"""Changes of element type."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from jaxq.datatypes import datatype
+from jaxq.errors import JaxqError
+from jaxq.importer.interpreter import Context
+from jaxq.importer.registry import op
+from jaxq.importer.values import Codes, dtype_of, is_static, plain
+from jaxq.ops.arguments import Array, choice, is_float
+from jaxq.ops.arithmetic import binade, round_to, widen
+from jaxq.ops.linear import CODE_TYPES, to_codes
+
+
+@op("Cast", numpy=True, codes=True, elementwise=True)
+def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up", context: Context) -> Any:
+    return _convert(x, dtype_of(to), saturate, round_mode, context)
+
+
+@op("CastLike", numpy=True, codes=True)
+def cast_like(x: Any, target: Any, *, saturate: int = 1, round_mode: str = "up", context: Context) -> Any:
+    return _convert(x, target.dtype, saturate, round_mode, context)
+
+
+def _convert(x: Any, dtype: np.dtype[Any], saturate: int, round_mode: str, context: Context) -> Any:
+    if x.dtype == dtype:
+        return x
+    if isinstance(x, Codes):
+        if dtype == np.int32 and not is_float(x.dtype):
+            return Codes.of(x.values.astype(dtype), x.values)
+        x = x.values if is_float(dtype) and dtype.itemsize < 8 else plain(x)
+    if dtype == ml_dtypes.float8_e8m0fnu:
+        return _to_power_of_two(*widen(x), saturate, round_mode).astype(dtype)
+    if is_float(dtype) and dtype in CODE_TYPES.values():
+        return Codes(to_codes(*widen(x), 0, dtype, saturate=bool(saturate)).astype(np.float32), dtype)
+    if dtype.kind == "V" and not is_float(dtype):  # 2 and 4 bits wrap around, like wider integers
+        bits, low = datatype(dtype).bits, int(datatype(dtype).min)
+        return ((x.astype(np.int32) - low) % 2**bits + low).astype(dtype)
+    if is_float(x.dtype) and is_float(dtype) and not is_static(x) and dtype.itemsize == 2:
+        x = round_to(x, dtype)
+    return context.cast(x, dtype)
+
+
+def _to_power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
+    below = binade(x)
+    ratio = {"up": 1.0, "nearest": np.nextafter(np.float32(1.5), 0), "down": 2.0}
+    y = jnp.where(abs(x) > below * ratio[choice("round_mode", round_mode, ratio)], 2 * below, below)
+    # The lowest value, 2 ** -127, is subnormal in float32, so build the result from bits.
+    field = lax.bitcast_convert_type(y.astype(np.float32), np.uint32) >> 23
+    field = jnp.minimum(field, 254) if saturate else jnp.where(field == 0, 255, field)
+    return lax.bitcast_convert_type(jnp.where(jnp.isnan(x), 255, field).astype(np.uint8), ml_dtypes.float8_e8m0fnu)
+
+
+@op("BitCast", numpy=True)
+def bit_cast(x: Array, *, to: int) -> Array:
+    dtype = dtype_of(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise JaxqError(f"it reads {x.dtype} as {dtype}, which has another width; 64-bit types need JAX_ENABLE_X64=1")
+    return x.view(dtype)

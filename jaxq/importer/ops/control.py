@@ -1,0 +1,148 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.errors import JaxqError
+from jaxq.importer.interpreter import Body
+from jaxq.importer.registry import op
+from jaxq.importer.values import NeedsValueError, is_static, known, xp
+from jaxq.ops.arguments import Array, is_traced
+
+MAX_STEPPED = 10_000  # iterations that are run one by one in Python
+_ENDLESS = 2**31 - 1  # exporters write a huge trip count for a while loop
+
+
+@op("If")
+def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+    if not is_traced(condition):
+        return tuple((then_branch if condition.item() else else_branch)())
+    try:
+        return tuple(lax.cond(condition.reshape(()), _on_device(then_branch), _on_device(else_branch)))
+    except TypeError:
+        raise NeedsValueError("its branches differ in shape, and its condition is traced; call the model outside jit") from None
+
+
+def _on_device(body: Body) -> Callable[..., list[Any]]:
+    return lambda *inputs: jax.tree.map(body.interpreter.narrow, body(*inputs))
+
+
+@op("Loop")
+def loop(trips: Any, condition: Any, *state: Any, body: Body) -> tuple[Any, ...]:
+    """Becomes a scan where it can. A body that needs its iteration's value for a shape is unrolled."""
+    if not is_traced(trips):
+        trips = np.array(_ENDLESS if trips is None else min(max(trips.item(), 0), _ENDLESS))
+    # Without a condition to start from, ONNX ignores the body's.
+    count = _static_count(trips, condition, state, body) if condition is not None else None if is_traced(trips) else int(trips)
+    scanned = len(body.graph.outputs) > 1 + len(state)
+    if count == _ENDLESS:
+        raise JaxqError("the loop never ends")
+    if count is not None or not scanned:
+        try:
+            return _traced_loop(trips if count is None else np.array(count), None if count is not None else condition, state, body)
+        except (NeedsValueError, TypeError):  # shapes depend on the iteration, or change with it
+            pass
+    return _stepped_loop(trips, condition, state, body)
+
+
+def _static_count(trips: Any, condition: Any, state: tuple[Any, ...], body: Body) -> int | None:
+    """The number of iterations, if static values decide it."""
+    if is_traced(trips) or not is_static(condition):
+        return None
+    inputs, outputs, used = body.graph.inputs, body.graph.outputs, [0]
+    while True:  # find the carried values that the condition depends on
+        part = body.only([outputs[i] for i in used])
+        read = {port.name for port in part.graph.outputs}.union(*(node.reads for node in part.graph.nodes))
+        wider = [0] + [i for i in range(1, len(inputs) - 1) if inputs[i + 1].name in read]
+        if wider == used:
+            break
+        used = wider
+    carried = [condition, *state]
+    for iteration in range(min(int(trips), MAX_STEPPED)):
+        if not all(is_static(carried[i]) for i in used):
+            return None
+        if not carried[0]:
+            return iteration
+        results = part(np.array(iteration), *carried)
+        if inputs[0].name not in read and all(is_static(y) and np.array_equal(y, carried[i]) for i, y in zip(used, results)):
+            return int(trips)
+        for i, y in zip(used, results):
+            carried[i] = y
+    return int(trips) if trips <= MAX_STEPPED else None
+
+
+def _traced_loop(trips: Array, condition: Any, state: tuple[Any, ...], body: Body) -> tuple[Any, ...]:
+    carried = 1 + len(state)
+
+    def step(carry: Any) -> tuple[Any, list[Array]]:
+        iteration, going, *state = carry
+        results = _on_device(body)(iteration, going, *state)
+        going = going if condition is None else results[0].reshape(())
+        return (iteration + 1, going, *results[1:carried]), results[carried:]
+
+    going = np.array(True) if condition is None else condition.reshape(())
+    carry = (np.zeros((), jax.dtypes.canonicalize_dtype(int)), going, *jax.tree.map(body.interpreter.narrow, state))
+    if condition is None and not is_traced(trips):
+        carry, scanned = lax.scan(lambda carry, _: step(carry), carry, length=int(trips))
+        return (*carry[2:], *scanned)
+    if not is_traced(trips) and trips <= MAX_STEPPED:  # a bound keeps the loop differentiable
+        return lax.fori_loop(0, int(trips), lambda _, c: lax.cond(c[1], lambda: step(c)[0], lambda: c), carry)[2:]
+    return lax.while_loop(lambda c: c[1] & (c[0] < trips.reshape(())), lambda c: step(c)[0], carry)[2:]
+
+
+def _stepped_loop(trips: Array, condition: Any, state: Any, body: Body) -> tuple[Any, ...]:
+    carried, going, rows = 1 + len(state), np.array(True) if condition is None else condition, []
+    for iteration in range(known("the trip count", trips).item()):
+        if condition is not None and not known("the condition", going).item():
+            break
+        if iteration == MAX_STEPPED:
+            raise JaxqError(f"the loop has to be unrolled, and runs over the limit of {MAX_STEPPED:,} iterations")
+        results = body(np.array(iteration), going, *state)
+        going, state = results[0], results[1:carried]
+        rows.append(results[carried:])
+    if not rows:
+        shapes = jax.eval_shape(lambda: _on_device(body)(np.array(0), going, *state)[carried:])
+        return (*state, *(jnp.zeros((0, *s.shape), s.dtype) for s in shapes))
+    return (*state, *(xp(*column).stack(column) for column in zip(*rows)))
+
+
+@op("Scan", since=9)
+def scan(
+    *inputs: Array,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Any = (),
+    scan_input_directions: Any = (),
+    scan_output_axes: Any = (),
+    scan_output_directions: Any = (),
+) -> tuple[Array, ...]:
+    carried = len(inputs) - num_scan_inputs
+    inputs = jax.tree.map(body.interpreter.narrow, inputs)
+
+    def step(state: Any, row: Any) -> tuple[list[Array], list[Array]]:
+        results = _on_device(body)(*state, *row)
+        return results[:carried], results[carried:]
+
+    def settings(arrays: Any, axes: Any, directions: Any) -> Any:
+        return zip(arrays, axes or [0] * len(arrays), directions or [0] * len(arrays), strict=True)
+
+    rows = [
+        jnp.moveaxis(x, axis, 0)[:: -1 if backwards else 1]
+        for x, axis, backwards in settings(inputs[carried:], scan_input_axes, scan_input_directions)
+    ]
+    state, scanned = lax.scan(step, list(inputs[:carried]), rows)
+    placed = settings(scanned, scan_output_axes, scan_output_directions)
+    return (*state, *(jnp.moveaxis(y[:: -1 if backwards else 1], 0, axis) for y, axis, backwards in placed))
+
+
+@op("Scan", since=8)
+def batched_scan(lengths: Any, *inputs: Array, body: Body, num_scan_inputs: int, directions: Any = ()) -> Any:
+    if lengths is not None:
+        raise JaxqError("sequence_lens of Scan at opset 8 is not supported; convert the model to opset 9 or later")
+    options = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+    return jax.vmap(lambda *row: scan(*row, **options))(*inputs)  # type: ignore[arg-type]

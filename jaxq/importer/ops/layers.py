@@ -1,0 +1,152 @@
+"""Matrix products, convolutions and patches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq import ops
+from jaxq.errors import JaxqError
+from jaxq.importer.registry import QONNX, op
+from jaxq.importer.values import check_size
+from jaxq.ops import products
+from jaxq.ops.arguments import Array, choice, integers
+from jaxq.ops.windows import Window, windows_of
+
+_AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def sliding(
+    image: tuple[int, ...],
+    kernel_shape: Any,
+    strides: Any = None,
+    pads: Any = None,
+    dilations: Any = None,
+    auto_pad: str = "NOTSET",
+) -> tuple[Window, ...]:
+    """The windows that a node's attributes describe."""
+    if choice("auto_pad", auto_pad, _AUTO_PADS) not in ("NOTSET", ""):
+        pads = 0
+    if auto_pad.startswith("SAME"):
+        # Any image will do to check the attributes, before the pads are known.
+        loose = windows_of((2**62,) * len(image), kernel_shape, strides or 1, 0, dilations or 1)
+        totals = [max((-(-n // w.stride) - 1) * w.stride + w.span - n, 0) for n, w in zip(image, loose)]
+        pads = _halves(totals, auto_pad)
+    windows = windows_of(image, kernel_shape, strides or 1, pads or 0, dilations or 1)
+    check_size(w.padded for w in windows)
+    return windows
+
+
+def _halves(totals: list[int], auto_pad: str) -> list[int]:
+    begins = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
+    return begins + [total - begin for total, begin in zip(totals, begins)]
+
+
+def per_channel(x: Array, rank: int) -> Array:
+    """A vector over axis 1, ready to broadcast."""
+    return x.reshape(-1, *(1,) * (rank - 2))
+
+
+@op("MatMul", weights=("a", "b"))
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b)
+
+
+@op("Gemm", weights=("a", "b", "c"))
+def gemm(
+    a: Array, b: Array, c: Array | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+) -> Array:
+    if a.ndim != 2 or b.ndim != 2:
+        raise JaxqError(f"Gemm takes matrices, not shapes {a.shape} and {b.shape}")
+    y = matmul(a.T if transA else a, b.T if transB else b)
+    y = y if alpha == 1 else alpha * y
+    return (y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)).astype(a.dtype)
+
+
+@op("Einsum", weights=("inputs",))
+def einsum(*inputs: Array, equation: str) -> Array:
+    return jnp.einsum(equation.replace(" ", ""), *inputs)
+
+
+@op("Det")
+def det(x: Array) -> Array:
+    return jnp.linalg.det(x)
+
+
+def convolve(
+    kernel: Callable[..., Array], x: Array, w: Array, *, group: int = 1, kernel_shape: Any = None, **geometry: Any
+) -> Array:
+    """Applies a channels-last `kernel` to ONNX's layout."""
+    _check_kernel(x, w, kernel_shape, w.shape[1] * group)
+    windows = sliding(x.shape[2:], w.shape[2:], **geometry)
+    return jnp.moveaxis(kernel(jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1)), windows, group), -1, 1)
+
+
+def _check_kernel(x: Array, w: Array, kernel_shape: Any, channels: int) -> None:
+    if x.ndim != w.ndim or x.shape[1] != channels:
+        raise JaxqError(f"weights of shape {w.shape} need an input with {channels} channels, not of shape {x.shape}")
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise JaxqError(f"kernel_shape is {kernel_shape}, but the weights have shape {w.shape}")
+
+
+@op("Conv", weights=("w", "b"))
+def conv(x: Array, w: Array, b: Array | None = None, **geometry: Any) -> Array:
+    y = convolve(products.conv, x, w, **geometry)
+    return y if b is None else y + per_channel(b, y.ndim)
+
+
+@op("ConvTranspose", weights=("w", "b"))
+def conv_transpose(
+    x: Array,
+    w: Array,
+    b: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    output_padding: Any = None,
+    output_shape: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Array:
+    _check_kernel(x, w, kernel_shape, w.shape[0])
+    image, rank = x.shape[2:], x.ndim - 2
+    windows = windows_of((2**62,) * rank, w.shape[2:], strides or 1, 0, dilations or 1)
+    extra = integers("output_padding", output_padding or 0, rank, minimum=0)
+    if not output_shape and choice("auto_pad", auto_pad, _AUTO_PADS).startswith("SAME"):
+        output_shape = [n * window.stride for n, window in zip(image, windows)]
+    if output_shape:
+        full = [window.stride * (n - 1) + window.span + more for n, window, more in zip(image, windows, extra)]
+        totals = [n - wanted for n, wanted in zip(full, output_shape[-rank:], strict=True)]
+        pads = _halves([max(total, 0) for total in totals], auto_pad)
+        extra = tuple(more - min(total, 0) for more, total in zip(extra, totals))
+    pads = integers("pads", pads or 0, 2 * rank)
+    kernel = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2).reshape(-1, w.shape[0] // group, *w.shape[2:])
+    y = lax.conv_general_dilated(
+        x,
+        jnp.flip(kernel, range(2, x.ndim)),
+        (1,) * rank,
+        [(w.span - 1 - pads[i], w.span - 1 - pads[rank + i] + extra[i]) for i, w in enumerate(windows)],
+        [w.stride for w in windows],
+        [w.dilation for w in windows],
+        feature_group_count=group,
+    )
+    return y if b is None else y + per_channel(b, y.ndim)
+
+
+@op("Col2Im", static=("image_shape", "block_shape"))
+def col2im(
+    x: Array, image_shape: list[int], block_shape: list[int], *, strides: Any = 1, pads: Any = 0, dilations: Any = 1
+) -> Array:
+    check_size(np.abs(image_shape).tolist())
+    return ops.col2im(x, image_shape, block_shape, strides=strides, pads=pads, dilations=dilations)
+
+
+@op("Unfold", moves=("x",))
+@op("Unfold", QONNX, moves=("x",))
+@op("Unfold", "jaxq", moves=("x",))
+def unfold(x: Array, *, kernel_shape: list[int], strides: Any = 1, pads: Any = 0, dilations: Any = 1) -> Array:
+    return ops.unfold(x, kernel_shape, strides=strides, pads=pads, dilations=dilations)

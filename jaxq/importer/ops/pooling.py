@@ -1,0 +1,110 @@
+"""Pooling."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq import ops
+from jaxq.importer.interpreter import Context
+from jaxq.importer.ops.layers import sliding
+from jaxq.importer.ops.reductions import extremes, safe_root
+from jaxq.importer.registry import op
+from jaxq.importer.values import check_size
+from jaxq.ops.arguments import Array
+from jaxq.ops.arithmetic import divide
+from jaxq.ops.windows import Window
+
+
+def _windows(x: Array, kernel_shape: list[int], ceil_mode: int = 0, **geometry: Any) -> list[tuple[Window, int]]:
+    """Each axis's window, with the further padding that rounding the output size up takes."""
+    rank = x.ndim - 2
+    if not ceil_mode or geometry.get("auto_pad", "").startswith("SAME"):
+        return [(window, 0) for window in sliding(x.shape[2:], kernel_shape, **geometry)]
+    result = []
+    for size, w in zip(x.shape[2:], sliding((2 ** (30 // rank),) * rank, kernel_shape, **geometry)):
+        w = w._replace(size=size)
+        count = -(-(w.padded - w.span) // w.stride) + 1
+        count -= (count - 1) * w.stride >= w.begin + size  # a window must start inside the image
+        more = max((count - 1) * w.stride + w.span - w.padded, 0)
+        result.append((w._replace(end=(count - 1) * w.stride + w.span - w.begin - size), more))
+    return result
+
+
+def _reduce(x: Array, identity: Any, operation: Any, windows: list[Window]) -> Array:
+    return lax.reduce_window(
+        *(x, np.array(identity, x.dtype), operation),
+        (1, 1, *(w.taps for w in windows)),
+        (1, 1, *(w.stride for w in windows)),
+        ((0, 0), (0, 0), *((w.begin, w.end) for w in windows)),
+        window_dilation=(1, 1, *(w.dilation for w in windows)),
+    )
+
+
+def window_sum(x: Array, **geometry: Any) -> Array:
+    return _reduce(x, 0, lax.add, [w for w, _ in _windows(x, **geometry)])
+
+
+@op("AveragePool")
+def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
+    counts = np.ones((), int)
+    for w, more in _windows(x, **geometry):
+        positions = np.arange(w.count)[:, None] * w.stride + np.arange(0, w.span, w.dilation)
+        low, high = (0, w.padded - more) if count_include_pad else (w.begin, w.begin + w.size)
+        counts = np.multiply.outer(counts, ((positions >= low) & (positions < high)).sum(1))
+    total = window_sum(x.astype(jnp.promote_types(x.dtype, np.float32)), **geometry)
+    return divide(total, counts.astype(total.dtype)).astype(x.dtype)
+
+
+@op("LpPool", since=2)
+def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
+    return safe_root(window_sum(abs(x) ** p, **geometry), p)
+
+
+@op("MaxPool", moves=("x",))
+def max_pool(x: Array, *, storage_order: int = 0, context: Context, **geometry: Any) -> Any:
+    windows, lowest = [w for w, _ in _windows(x, **geometry)], extremes(x.dtype)[0]
+    if len(context.node.outputs) == 1 and all(w.dilation == 1 for w in windows):
+        return _reduce(x, lowest, lax.max, windows)
+
+    # JAX gives neither the positions of maxima nor the gradient of a dilated window.
+    def patches(array: Array, fill: Any) -> Array:
+        array = ops.pad(array, [w.begin for w in windows] + [w.end for w in windows], "constant", fill, range(2, x.ndim))
+        strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+        columns = ops.unfold(array, [w.taps for w in windows], strides=strides, dilations=dilations)
+        return columns.reshape(*x.shape[:2], math.prod(w.taps for w in windows), *(w.count for w in windows))
+
+    positions = jnp.arange(x.size).reshape(x.shape)
+    if storage_order:
+        positions = positions.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
+    candidates = patches(x, lowest)
+    best = candidates.argmax(2, keepdims=True)
+    return tuple(jnp.take_along_axis(array, best, 2)[:, :, 0] for array in (candidates, patches(positions, -1)))
+
+
+@op("MaxUnpool", static=("output_shape",))
+def max_unpool(
+    x: Array, indices: Array, output_shape: Any = None, *, kernel_shape: list[int], pads: Any = None, strides: Any = None
+) -> Array:
+    windows = sliding((2 ** (30 // len(kernel_shape)),) * len(kernel_shape), kernel_shape, strides, pads)
+    shape = [*x.shape[:2], *((n - 1) * w.stride + w.span - w.begin - w.end for n, w in zip(x.shape[2:], windows))]
+    shape = output_shape or shape
+    return jnp.zeros(check_size(shape), x.dtype).at[indices.ravel()].set(x.ravel()).reshape(shape)
+
+
+@op("GlobalAveragePool")
+def global_average_pool(x: Array) -> Array:
+    total = x.sum(range(2, x.ndim), jnp.promote_types(x.dtype, np.float32), keepdims=True)
+    return divide(total, float(math.prod(x.shape[2:]))).astype(x.dtype)
+
+
+@op("GlobalMaxPool", moves=("x",))
+def global_max_pool(x: Array) -> Array:
+    return x.max(range(2, x.ndim), keepdims=True)
+
+
+@op("GlobalLpPool", since=2)
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    return safe_root((abs(x) ** p).sum(range(2, x.ndim), keepdims=True), p)

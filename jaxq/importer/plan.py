@@ -1,0 +1,210 @@
+"""The plan: all of an imported model but its variables. It is immutable, and jit compiles by its hash."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+
+from jaxq.errors import JaxqError
+from jaxq.importer import registry
+from jaxq.importer.encodings import Encoding
+from jaxq.importer.flow import Flow
+from jaxq.importer.graph import Graph, Names, Port, quoted
+from jaxq.importer.interpreter import Interpreter, blaming, deciding_shapes
+from jaxq.importer.lowering import Lowering
+from jaxq.importer.reader import Source, path_of, read_model, read_port
+from jaxq.importer.roles import Roles, assign_roles
+from jaxq.importer.values import device_type
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Array
+
+_MOST_BAKED = 1024  # a constant with more elements is an argument of the compiled program, not a part of it
+_MOST_LOG_GAIN = 12.0  # keeps a learned scale finite and above zero, whatever the optimizer does
+
+# "weights", "log_gains", "statistics" and "frozen", each from keys to arrays
+Variables = dict[str, dict[str, Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    label: str  # the file's name, for messages
+    graph: Graph
+    constants: dict[str, np.ndarray]  # the tensors that are no variables
+    tensors: dict[str, dict[str, str]]  # the tensor behind each variable
+    dtypes: dict[str, np.dtype[Any]]  # of all stored tensors
+    sources: dict[str, str]  # the file's name for each of them
+    encodings: dict[str, Encoding]
+    gains: dict[str, tuple[str, ...]]  # the keys of the gains that multiply each learned scale
+    needed: frozenset[str]
+    unmasked: frozenset[str]
+    downcast: bool
+    skeleton: bytes  # the ModelProto without nodes and tensors
+    fingerprint: str = ""
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.fingerprint == other.fingerprint
+
+    def __repr__(self) -> str:
+        return f"Plan({self.label!r}, {len(self.graph.nodes)} nodes)"
+
+    def stored_tensors(self, variables: Variables) -> dict[str, Any]:
+        """The value of each of the graph's constants, given the variables."""
+        tensors: dict[str, Any] = dict(self.constants)
+        for kind in ("frozen", "statistics", "weights"):
+            for key, name in self.tensors[kind].items():
+                value = variables[kind][key]
+                tensors[name] = value if name in self.encodings else value.astype(device_type(self.dtypes[name], self.downcast))
+        for name, keys in self.gains.items():
+            scale = jnp.asarray(arguments.as_float(name, tensors[name]))
+            log_gain = sum(variables["log_gains"][key].ravel() for key in keys)
+            gain = jnp.exp(jnp.clip(log_gain, -_MOST_LOG_GAIN, _MOST_LOG_GAIN))
+            learned, least = scale * gain.reshape(scale.shape if gain.size > 1 else ()), jnp.finfo(scale.dtype).tiny
+            tensors[name] = jnp.where(abs(learned) < least, scale, learned).astype(scale.dtype)
+        return tensors | {name: e.encode(tensors[name], tensors, bool(self.gains)) for name, e in self.encodings.items()}
+
+    def interpreter(self, **options: Any) -> Interpreter:
+        unpacked = frozenset(name for name, encoding in self.encodings.items() if encoding.packing)
+        return Interpreter(self.needed, self.unmasked, unpacked, self.downcast, **options)
+
+
+def load(source: Source, *, outputs: Sequence[str] | None, downcast: bool, **options: Any) -> tuple[Plan, Variables]:
+    """Reads a model into a plan and the first values of its variables. `options` are those of `assign_roles`."""
+    path = path_of(source)
+    label = quoted(str(path))[1:-1] if path else "ONNX model"
+    with blaming(label):
+        model = read_model(source)
+        lowering = Lowering(model.functions, path)
+        graph = lowering.model(model)
+        skeleton = _skeleton(model, lowering.opset_imports)
+        del model
+        graph = graph.only(graph.outputs) if outputs is None else _cut(graph, outputs, skeleton)
+        registry.check_operators(graph)
+        annotations = {
+            entry.tensor_name: pair.value
+            for entry in skeleton.graph.quantization_annotation
+            for pair in entry.quant_parameter_tensor_names
+            if pair.key == "finn_datatype"
+        }
+        roles = assign_roles(graph, lowering.constants, lowering.origins, annotations, **options)
+        del lowering
+        return _plan(label, roles, downcast, skeleton.SerializeToString())
+
+
+def ports_named(graph: Graph, names: Sequence[str], declared: Mapping[str, Port] | None = None) -> list[Port]:
+    ports = {name: Port(name) for node in graph.nodes for name in node.outputs if name}
+    ports |= {name: port for name, port in (declared or {}).items() if name in ports}
+    ports |= {port.name: port for port in (*graph.inputs, *graph.outputs)}
+    names = [names] if isinstance(names, str) else names
+    if unknown := [name for name in names if name not in ports]:
+        raise JaxqError(f"outputs: the graph computes no tensor named {quoted(unknown[0])}")
+    return [ports[name] for name in names]
+
+
+def _cut(graph: Graph, outputs: Sequence[str], skeleton: onnx.ModelProto) -> Graph:
+    declared = {info.name: read_port(info, info.name) for info in skeleton.graph.value_info if info.name in outputs}
+    graph = graph.only(ports_named(graph, outputs, declared))
+    read = {port.name for port in graph.outputs}.union(*(node.reads for node in graph.nodes))
+    return dataclasses.replace(graph, inputs=tuple(port for port in graph.inputs if port.name in read))
+
+
+def _skeleton(model: onnx.ModelProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    def fields(message: Any, *but: str) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name not in but}
+
+    try:
+        return onnx.ModelProto(
+            **fields(model, "graph", "functions", "opset_import", "training_info"),
+            graph=onnx.GraphProto(**fields(model.graph, "node", "initializer", "sparse_initializer")),
+            opset_import=[onnx.helper.make_opsetid(*entry) for entry in opsets.items()],
+        )
+    except (ValueError, TypeError) as error:
+        raise JaxqError(f"the model's description is damaged: {error}") from None
+
+
+def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Plan, Variables]:
+    graph, constants, needed = roles.graph, roles.constants, deciding_shapes(roles.graph)
+    _try_constant_nodes(graph, constants, Interpreter(needed, downcast=downcast))
+    trained = {*roles.weights, *roles.statistics}
+    leaders = list(dict.fromkeys(leader for group in roles.gains.values() for leader in group))
+    frozen = [
+        name
+        for name, value in constants.items()
+        if value.size > _MOST_BAKED and name not in trained and (name not in needed or value.dtype.kind == "f")
+    ]
+    kinds = {"weights": roles.weights, "log_gains": leaders, "statistics": roles.statistics, "frozen": frozen}
+    tensors = {kind: _keyed(names) for kind, names in kinds.items()}
+    gain_keys = {name: key for key, name in tensors["log_gains"].items()}
+    encodings = {name: encoding for name, encoding in roles.weights.items() if encoding}
+    dtypes = {name: value.dtype for name, value in constants.items()}
+
+    def first_value(kind: str, name: str) -> Array:
+        if kind == "log_gains":
+            return jnp.zeros(constants[name].shape, np.float32)
+        with blaming(f"tensor {quoted(name)}"):
+            device_type(dtypes[name], downcast)
+            # Popping lets each weight's bytes go before the next is copied.
+            value = constants[name] if kind == "frozen" else constants.pop(name)
+            if name in encodings:
+                value = _decoded(encodings[name], value, constants)
+            value = arguments.as_array("it", value)
+            # An optimizer's small updates would vanish in half precision.
+            return jnp.asarray(value, None if kind == "frozen" else jnp.promote_types(value.dtype, np.float32))
+
+    variables = {kind: {key: first_value(kind, name) for key, name in keys.items()} for kind, keys in tensors.items()}
+    for name in frozen:
+        del constants[name]
+    gains = {name: tuple(gain_keys[leader] for leader in group) for name, group in roles.gains.items() if group}
+    plan = Plan(
+        label, graph, constants, tensors, dtypes, roles.sources, encodings, gains, needed, roles.unmasked, downcast, skeleton
+    )
+    return dataclasses.replace(plan, fingerprint=_fingerprint(plan)), variables
+
+
+def _decoded(encoding: Encoding, stored: np.ndarray, constants: Mapping[str, np.ndarray]) -> np.ndarray:
+    try:
+        weight = encoding.decode(stored, constants)
+    except (ValueError, IndexError) as error:
+        raise JaxqError(f"its scale does not fit its shape {stored.shape}: {error}") from None
+    if weight.ndim != stored.ndim or (not encoding.packing and weight.shape != stored.shape):
+        raise JaxqError(f"its scale, of shape {encoding.shape}, does not fit its shape {stored.shape}")
+    return weight
+
+
+def _keyed(names: Any) -> dict[str, str]:
+    """Keys that are safe in a checkpoint's paths, and that no tool takes for a list index."""
+    keys = Names()
+    plain = {name: re.sub(r"[^A-Za-z0-9_.]+", "_", name).strip("_.") for name in names}
+    return {keys.fresh(key if re.search("[A-Za-z]", key) else f"tensor_{key}"): name for name, key in plain.items()}
+
+
+def _try_constant_nodes(graph: Graph, constants: Mapping[str, np.ndarray], interpreter: Interpreter) -> None:
+    """Traces the nodes that need no input, so that their faults show at import."""
+    fixed = Flow(graph, constants).constant
+    part = Graph(tuple(node for node in graph.nodes if not fixed.isdisjoint(node.outputs)), (), ())
+    large = {
+        name: jax.ShapeDtypeStruct(value.shape, device_type(value.dtype, downcast=True))
+        for name in part.captures()
+        if (value := constants[name]).size > _MOST_BAKED and name not in interpreter.needed
+    }
+    jax.eval_shape(lambda large: interpreter.run(part, {**constants, **large}), large)
+
+
+def _fingerprint(plan: Plan) -> str:
+    digest = hashlib.blake2b(plan.skeleton)
+    for node in plan.graph.walk():
+        ports = [(subgraph.inputs, subgraph.outputs) for subgraph in node.subgraphs.values()]
+        digest.update(repr((node.name, node.opset, node.inputs, node.outputs, list(node.subgraphs), ports)).encode() + node.source)
+    for name, value in plan.constants.items():
+        digest.update(repr((name, value.shape)).encode() + value.tobytes())
+    settings = (plan.graph.inputs, plan.graph.outputs, plan.tensors, plan.dtypes, plan.encodings, plan.gains)
+    digest.update(repr((settings, sorted(plan.unmasked), plan.downcast, len(registry.replacements))).encode())
+    return digest.hexdigest()

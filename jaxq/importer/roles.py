@@ -1,0 +1,145 @@
+"""Gives each use of a constant its role, and a tensor of its own where roles differ.
+
+Exporters merge equal constants, so that one tensor can be a weight here and a zero point there.
+"""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.importer import encodings, scales
+from jaxq.importer.flow import Flow, Use, is_quantizer
+from jaxq.importer.graph import Graph, Names, Node, quoted
+from jaxq.importer.interpreter import blaming
+from jaxq.importer.weights import Evidence, Weights, is_uniform
+from jaxq.ops import arguments
+from jaxq.ops.rounding import mode_of
+
+_ORDER = ("weight", "statistic", "scale", "fixed")  # of their claim to the file's own name
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    graph: Graph
+    constants: dict[str, np.ndarray]
+    sources: dict[str, str]  # the file's name for each constant
+    weights: dict[str, encodings.Encoding | None]
+    statistics: list[str]
+    gains: dict[str, tuple[str, ...]]  # for each learned scale, the scales whose gains multiply it
+    unmasked: frozenset[str]  # outputs of the nodes that clamp a weight
+
+
+def assign_roles(
+    graph: Graph,
+    constants: Mapping[str, np.ndarray],
+    origins: Mapping[str, str],
+    annotations: Mapping[str, str],
+    *,
+    train_scales: bool,
+    frozen: bool | str,
+    trainable: str | None,
+) -> Roles:
+    flow = Flow(graph, constants)
+    _check_quantizers(flow, constants)
+    weights = Weights(flow, constants)
+    groups = scales.learned_groups(flow, constants) if train_scales else {}
+    scale_uses = dict(scales.scale_uses(flow, constants))
+    forced, excluded = _matching("trainable", trainable, constants), _matching("frozen", frozen, constants)
+
+    def role(use: Use) -> tuple[Hashable, ...]:
+        """Uses with the same result share a tensor."""
+        name, value = use.tensor, constants[use.tensor]
+        origin = origins.get(name, name)
+        if use in scale_uses:
+            return ("scale", name, groups[use]) if groups.get(use) else ("fixed", name)
+        # Fresh norms and biases are all ones or zeros, and so get merged. Equal weights are really tied.
+        layer = _layer_of(use, constants) if is_uniform(value) else None
+        if use.parameter in ("running_mean", "running_var"):
+            return "statistic", origin, layer, use.parameter
+        if name in forced or (name not in excluded and weights.trains(use)):
+            if not encodings.is_coded(value.dtype):
+                if arguments.is_float(value.dtype) and value.dtype.itemsize > 1:
+                    return "weight", origin, layer, layer and use.parameter
+            elif (decoder := encodings.decoder_of(use, flow)) and (
+                decoder.node.op_type != "Cast" or weights.evidence(use) >= Evidence.BIAS_OR_TABLE
+            ):
+                scale = decoder.sibling(f"{decoder.parameter}_scale")
+                return "weight", origin, layer, scale and origins.get(scale.tensor, scale.tensor)
+        return "fixed", name
+
+    roles = {use: role(use) for uses in flow.uses.values() for use in uses if use.tensor in constants}
+    outputs = [port.name for node in flow.nodes for g in node.subgraphs.values() for port in g.outputs]
+    kept = {name: constants[name] for name in (*outputs, *(port.name for port in graph.outputs)) if name in constants}
+    names, sources = Names([*constants, *flow.maker, *(port.name for port in graph.inputs)]), {name: name for name in kept}
+    tensors: dict[Hashable, str] = {("fixed", name): name for name in kept}
+    for use, key in sorted(roles.items(), key=lambda item: _ORDER.index(item[1][0])):
+        if key not in tensors:
+            tensors[key] = name = names.fresh(use.tensor) if use.tensor in kept else use.tensor
+            kept[name], sources[name] = constants[use.tensor], use.tensor
+
+    def inputs_of(node: Node) -> tuple[str, ...]:
+        renamed = {use.position: tensors[roles[use]] for use in flow.uses[node] if use in roles}
+        return tuple(renamed.get(position, name) for position, name in enumerate(node.inputs))
+
+    def having(kind: str) -> list[str]:
+        return [name for key, name in tensors.items() if key[0] == kind]  # type: ignore[index]
+
+    def add_constant(wanted: str, value: np.ndarray) -> str:
+        name = names.fresh(wanted)
+        kept[name], sources[name] = value, name
+        return name
+
+    graph = graph.rewired(inputs_of)
+    rewired = Flow(graph, kept)
+    coded: dict[str, encodings.Encoding | None] = {}
+    for name in having("weight"):
+        use = rewired.readers[name][0]
+        with blaming(use.node):
+            if encodings.is_coded(kept[name].dtype):
+                coded[name] = encodings.find_encoding(use, rewired, kept, add_constant)
+            else:
+                annotation = "" if is_quantizer(use.node) else annotations.get(sources[name], "")
+                coded[name] = encodings.annotated_encoding(kept[name], annotation)
+
+    leaders = {group[0]: tensors[roles[use]] for use, group in reversed(groups.items()) if len(group) == 1}
+    leaders |= {  # a Trunc is in its leader's group, but its scale may have another shape
+        group[0]: tensors[roles[use]] for use, group in reversed(groups.items()) if len(group) == 1 and use.node.op_type != "Trunc"
+    }
+    gains = {tensors[roles[use]]: tuple(leaders[g] for g in group if g in leaders) for use, group in groups.items() if group}
+    clamps = (node for node in flow.nodes if is_quantizer(node) or node.op_type == "Clip")
+    unmasked = frozenset(() if train_scales else (node.outputs[0] for node in clamps if node.inputs[0] in flow.stored))
+    return Roles(graph, kept, sources, coded, having("statistic"), gains, unmasked)
+
+
+def _matching(option: str, pattern: bool | str | None, constants: Mapping[str, np.ndarray]) -> set[str]:
+    if not isinstance(pattern, str):
+        return set(constants) if pattern else set()
+    if not (names := set(filter(re.compile(pattern).fullmatch, constants))):
+        raise JaxqError(f"{option}={pattern!r} matches the whole name of no constant")
+    return names
+
+
+def _layer_of(use: Use, constants: Mapping[str, np.ndarray]) -> Hashable:
+    """The node, or if it has telling weights, those: a layer that is applied twice is one layer."""
+    telling = (name for name in use.node.inputs if name in constants and not is_uniform(constants[name]))
+    return next(telling, use.node) if use.operator.weights else use.node
+
+
+def _check_quantizers(flow: Flow, constants: Mapping[str, np.ndarray]) -> None:
+    """Finds at import what would otherwise only fail at the first call."""
+    for node, uses in flow.uses.items():
+        with blaming(node):
+            if is_quantizer(node):
+                mode_of(node.attributes.get("rounding_mode", "ROUND"))
+            for use in uses:
+                if use.tensor not in constants or not use.operator.codes:
+                    continue
+                name, value = f"{use.parameter} {quoted(use.tensor)}", constants[use.tensor]
+                if scales.is_scale(use):
+                    blocked = node.attributes.get("block_size") or node.op_type == "GatherBlockQuantized"
+                    arguments.scale_of(name, value, some_zero=blocked and node.op_type != "QuantizeLinear")
+                elif use.parameter.endswith(("bit_width", "exponent_bits")):
+                    arguments.bit_width_of(name, value)

@@ -1,0 +1,119 @@
+"""What flows along a graph's edges.
+
+A NumPy array is static: its value is known while tracing, and may decide a shape. A JAX array is
+dynamic. `Codes` is a quantized tensor that carries a gradient, and a list is an ONNX sequence.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+
+from jaxq.errors import JaxqError
+from jaxq.ops import arguments
+from jaxq.ops.arguments import Array
+from jaxq.ops.arithmetic import with_gradient_of
+
+MAX_ELEMENTS = 2**32  # in one tensor
+MAX_STATIC_ELEMENTS = 2**16  # larger results are left to XLA, and not baked into the program
+
+
+class NeedsValueError(JaxqError):
+    """A shape depends on a value that is being traced."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Codes:
+    """A tensor of an integer or minifloat `dtype`, held as float32 so that gradients pass through it."""
+
+    values: Array
+    dtype: np.dtype[Any] = dataclasses.field(metadata={"static": True})
+    exact: Array | None = None  # for int32, which float32 cannot hold
+
+    @classmethod
+    def of(cls, exact: Array, surrogate: Array) -> "Codes":
+        """The integers `exact`, with the gradient of `surrogate`."""
+        return cls(with_gradient_of(exact.astype(np.float32), surrogate), exact.dtype, exact)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+
+def plain(x: Any) -> Any:
+    """`x` as an ordinary array. Codes lose their gradient."""
+    if not isinstance(x, Codes):
+        return x
+    if x.exact is not None:
+        return x.exact
+    return x.values if arguments.is_float6(x.dtype) else x.values.astype(x.dtype)
+
+
+def floats(x: Any) -> Array:
+    """Codes, with their gradient, or a zero point, as float32. An absent zero point is 0."""
+    if x is None:
+        return np.zeros((), np.float32)
+    return x.values if isinstance(x, Codes) else x.astype(np.float32)
+
+
+def is_static(x: Any) -> bool:
+    return x is None or isinstance(x, np.ndarray | np.generic)
+
+
+def xp(*arrays: Any) -> Any:
+    """NumPy if all the arrays are static, else jax.numpy."""
+    return np if all(map(is_static, arrays)) else jnp
+
+
+def known(name: str, x: Any) -> np.ndarray:
+    """The value of a tensor that decides a shape."""
+    if arguments.is_traced(x := plain(x)):
+        raise NeedsValueError(
+            f"the shape of the result depends on the value of {name}, which is traced; call the model outside jit"
+        )
+    return np.asarray(x)
+
+
+def check_size(shape: Iterable[int]) -> int:
+    shape = list(shape)
+    if any(size < 0 for size in shape):
+        raise JaxqError(f"the shape {shape} has a negative size")
+    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        raise JaxqError(f"a tensor of shape {shape} is over the limit of {MAX_ELEMENTS:,} elements")
+    return math.prod(shape)
+
+
+def sized_for(shape: Iterable[int], x: Array) -> Array:
+    """`x`, made dynamic if a result of this shape is too large to be static."""
+    if check_size(shape) > MAX_STATIC_ELEMENTS and is_static(x):
+        return jnp.asarray(arguments.as_array("a constant", x))
+    return x
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    """The NumPy type for one of ONNX's."""
+    if code == onnx.TensorProto.STRING:
+        raise JaxqError("strings are not supported")
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise JaxqError(f"{code} is no ONNX element type")
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def device_type(dtype: Any, downcast: bool) -> np.dtype[Any]:
+    """The type that stands for `dtype` in JAX."""
+    narrowed = np.dtype(np.float32 if arguments.is_float6(dtype) else jax.dtypes.canonicalize_dtype(dtype))
+    if np.dtype(dtype) in (np.float64, np.complex128) and narrowed != dtype and not downcast:
+        raise JaxqError(
+            f"it computes in {np.dtype(dtype)}: set JAX_ENABLE_X64=1, or pass downcast=True to compute in {narrowed}"
+        )
+    return narrowed
