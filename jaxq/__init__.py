@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxq import backend as backend
+    from jaxq import paddle as paddle
     from jaxq.datatypes import DataType as DataType
     from jaxq.datatypes import datatype as datatype
     from jaxq.errors import JaxqError as JaxqError
     from jaxq.importer import *  # noqa: F403
     from jaxq.ops import *  # noqa: F403
-    from jaxq import paddle as paddle
 
 # Names load on first use, so that the functions need neither flax nor onnx to be imported.
 _NAMES = {

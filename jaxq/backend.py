@@ -23,14 +23,18 @@ class PreparedModel(onnx.backend.base.BackendRep):
         with jax.default_device(device):
             self._module = OnnxModule(model, frozen=True, **options)
         self._module.set_attributes(deterministic=None, use_running_average=None)
-        self._results = onnx.backend.base.namedtupledict("Outputs", [port.name for port in self._module.outputs])
+        self._results = onnx.backend.base.namedtupledict(
+            "Outputs", [port.name for port in self._module.outputs]
+        )
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list of inputs, a dict of them or one array. Returns NumPy arrays of the declared types."""
         module = self._module
         statistics = module.variables()["statistics"]
         with jax.default_device(self._device):
-            results = module(*([inputs] if isinstance(inputs, Mapping) or hasattr(inputs, "shape") else inputs), **kwargs)
+            results = module(
+                *([inputs] if isinstance(inputs, Mapping) or hasattr(inputs, "shape") else inputs), **kwargs
+            )
         for key, value in statistics.items():  # a run leaves no trace
             module.statistics[key][...] = value
         results = results if isinstance(results, tuple) else (results,)
@@ -63,10 +67,17 @@ def run_model(model: Any, inputs: Any, device: str | None = None, **options: Any
 
 
 def run_node(
-    node: onnx.NodeProto, inputs: Any, device: str | None = None, outputs_info: Any = None, opset_version: int | None = None
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str | None = None,
+    outputs_info: Any = None,
+    opset_version: int | None = None,
 ) -> tuple[Any, ...]:
     """Runs one node, by default at the newest opset."""
-    ports = ([onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (node.input, node.output))
+    ports = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
     opset = onnx.helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
     model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ports), opset_imports=[opset])
     return run_model(model, inputs, device)

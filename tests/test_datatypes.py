@@ -7,13 +7,29 @@ import jaxq
 from tests.ops.test_minifloat import TYPES, grid_of, probes_of
 from tests.support import peer
 
-NAMES = ["INT1", "INT4", "UINT1", "UINT3", "INT32", "BINARY", "BIPOLAR", "TERNARY", "FIXED<8,3>", "FLOAT<2,1>"]
+NAMES = [
+    "INT1",
+    "INT4",
+    "UINT1",
+    "UINT3",
+    "INT32",
+    "BINARY",
+    "BIPOLAR",
+    "TERNARY",
+    "FIXED<8,3>",
+    "FLOAT<2,1>",
+]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "FLOAT<4,3,9>"])
 def test_matches_qonnx(name):
     ours, theirs = jaxq.datatype(name), peer("qonnx.core.datatype").DataType[name]
-    assert (ours.name, ours.min, ours.max, ours.bits) == (theirs.name, theirs.min(), theirs.max(), theirs.bitwidth())
+    assert (ours.name, ours.min, ours.max, ours.bits) == (
+        theirs.name,
+        theirs.min(),
+        theirs.max(),
+        theirs.bitwidth(),
+    )
     values = np.arange(-9, 9, 1 / 64)
     expected = [bool(theirs.allowed(value)) for value in values]
     assert ours.contains(values).tolist() == jax.jit(ours.contains)(values).tolist() == expected

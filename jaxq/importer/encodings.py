@@ -55,7 +55,9 @@ class Encoding:
             return to_codes(divide(weight, nonzero(fence(scale))), zero_point, self.grid, masked=masked)
 
         if self.block_size:
-            codes = along_axis(quantize, weight, *self._line(tensors), axis=self.axis, block_size=self.block_size)
+            codes = along_axis(
+                quantize, weight, *self._line(tensors), axis=self.axis, block_size=self.block_size
+            )
         else:
             codes = quantize(*widen(weight, *self._line(tensors)))
         if self.dtype == np.int32:
@@ -89,8 +91,17 @@ def decoder_of(use: Use, flow: Flow) -> Use | None:
     if use.node.op_type == "Cast":
         return use if use.node.attributes["to"] in (1, 10, 16) else None
     if use.node.op_type == "Add":
-        return use if any(m.op_type in INTEGER_PRODUCTS for n in use.node.inputs if (m := flow.maker.get(n))) else None
-    return use if use.operator.codes and (use.parameter in use.operator.weights or use.sibling(f"{use.parameter}_scale")) else None
+        return (
+            use
+            if any(m.op_type in INTEGER_PRODUCTS for n in use.node.inputs if (m := flow.maker.get(n)))
+            else None
+        )
+    return (
+        use
+        if use.operator.codes
+        and (use.parameter in use.operator.weights or use.sibling(f"{use.parameter}_scale"))
+        else None
+    )
 
 
 def annotated_encoding(stored: np.ndarray, annotation: str) -> Encoding | None:
@@ -101,7 +112,9 @@ def annotated_encoding(stored: np.ndarray, annotation: str) -> Encoding | None:
     return Encoding(stored.dtype, grid, unit=1 / max(float(abs(stored).max()), 1))
 
 
-def find_encoding(use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]) -> Encoding:
+def find_encoding(
+    use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]
+) -> Encoding:
     """The encoding of the codes that `use` reads. `decoder_of(use)` must exist."""
     stored, decoder = constants[use.tensor], decoder_of(use, flow)
     assert decoder is not None
@@ -111,7 +124,9 @@ def find_encoding(use: Use, flow: Flow, constants: Tensors, add_constant: Callab
     encoding = Encoding(stored.dtype, grid, packing=packing, count=count)
 
     found = _scale(decoder, flow, constants, codes.shape)
-    in_place = use == decoder or (use.node.op_type in ("Clip", "Unpack") and use.node.outputs[0] == decoder.tensor)
+    in_place = use == decoder or (
+        use.node.op_type in ("Clip", "Unpack") and use.node.outputs[0] == decoder.tensor
+    )
     if found is None or (not in_place and found[1].size > 1):
         # Without a scale that lines up, any unit gives the codes back. This one suits usual learning rates.
         known = found and float(abs(floats(constants[found[0]["scales"][-1]])).mean())
@@ -138,12 +153,17 @@ def _packing(use: Use, constants: Tensors) -> tuple[Packing | None, int | None]:
     return None, None
 
 
-def _scale(use: Use, flow: Flow, constants: Tensors, shape: tuple[int, ...]) -> tuple[dict[str, Any], Array, Array] | None:
+def _scale(
+    use: Use, flow: Flow, constants: Tensors, shape: tuple[int, ...]
+) -> tuple[dict[str, Any], Array, Array] | None:
     """The fields of an encoding that describe its scale, the scale as it broadcasts, and the zero point."""
     node, attributes, rank = use.node, use.node.attributes, len(shape)
     scales = [use.sibling(f"{use.parameter}_scale")]
     if use.parameter == "bias":
-        scales = [use.sibling(name) for name in (("a_scale", "b_scale") if node.op_type == "QGemm" else ("x_scale", "w_scale"))]
+        scales = [
+            use.sibling(name)
+            for name in (("a_scale", "b_scale") if node.op_type == "QGemm" else ("x_scale", "w_scale"))
+        ]
     elif node.op_type in INTEGER_PRODUCTS and use.position == 1:
         scales = [rescaling(flow, node, constants)]
     offset = use.sibling(f"{use.parameter}_zero_point")

@@ -61,8 +61,14 @@ class Flow:
                 data = list(node.inputs[:1])
             if not self.constant.isdisjoint(node.outputs) or (data and self.stored.issuperset(data)):
                 self.stored.update(node.outputs)
-            is_layer = operator.weights or node.subgraphs or (node.op_type == "Gather" and node.inputs[0] in self.stored)
-            if node.op_type not in ("Shape", "Size") and (is_layer or not self.learned.isdisjoint(node.reads)):
+            is_layer = (
+                operator.weights
+                or node.subgraphs
+                or (node.op_type == "Gather" and node.inputs[0] in self.stored)
+            )
+            if node.op_type not in ("Shape", "Size") and (
+                is_layer or not self.learned.isdisjoint(node.reads)
+            ):
                 self.learned.update(node.outputs)
 
     def source(self, tensor: str, through: Collection[str] = ()) -> Node | None:

@@ -17,7 +17,7 @@ from jaxq.importer import values
 from jaxq.importer.batching import Batch, Grouped
 from jaxq.importer.graph import Graph, Node, Port
 from jaxq.importer.registry import Operator, named_inputs, operator_of
-from jaxq.importer.values import Codes, NeedsValueError, floats, is_static, plain
+from jaxq.importer.values import Codes, floats, is_static, plain
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
 
@@ -25,17 +25,19 @@ _INTEGER_ARITHMETIC = {"Add", "Sub", "Mul"}  # on accumulators, where gradients 
 
 
 @contextlib.contextmanager
-def blaming(culprit: Any) -> Iterator[None]:
-    """Puts the name of a file or node in front of what goes wrong there."""
+def blaming(culprit: Any, failure: str = "") -> Iterator[None]:
+    """Puts the name of a file or node in front of a refusal.
+
+    With `failure`, what NumPy, JAX or protobuf reject becomes a refusal too: it is the file's data that they met.
+    """
     try:
         yield
     except JaxqError as error:
         raise type(error)(f"{culprit}: {error}") from error.__cause__
     except Exception as error:
-        if not isinstance(culprit, Node):
+        if not failure or isinstance(error, OSError):
             raise
-        # An operator only meets the file's data, so whatever NumPy or JAX rejects is the node's fault.
-        raise JaxqError(f"{culprit}: {culprit.op_type} cannot run: {error}") from error
+        raise JaxqError(f"{culprit}: {failure}: {error}") from error
 
 
 def deciding_shapes(graph: Graph) -> frozenset[str]:
@@ -71,7 +73,7 @@ class Interpreter:
         last_reads = {name: node for node in graph.nodes for name in node.reads}
         kept = {port.name for port in graph.outputs}
         for node in graph.nodes:
-            with blaming(node):
+            with blaming(node, f"{node.op_type} cannot run"):
                 operands = [tensors[name] if name else None for name in (*node.inputs, *node.captures)]
                 if self.batch and any(isinstance(operand, Grouped) for operand in operands):
                     results = self.batch.apply(node, functools.partial(self._apply, node), operands)
@@ -113,7 +115,9 @@ class Interpreter:
             values.check_size(getattr(result, "shape", ()))
         return tuple(np.asarray(result) if isinstance(result, np.generic) else result for result in results)
 
-    def _evaluate(self, node: Node, operator: Operator, call: Callable[..., Any], inputs: list[Any]) -> tuple[Any, ...]:
+    def _evaluate(
+        self, node: Node, operator: Operator, call: Callable[..., Any], inputs: list[Any]
+    ) -> tuple[Any, ...]:
         """Calls an operator on static values, on dynamic ones, or on codes."""
         if node.subgraphs or any(isinstance(x, list) for x in inputs):
             return call(*map(plain, inputs))
@@ -125,8 +129,13 @@ class Interpreter:
                     return call(*inputs)
             if needed:
                 with jax.enable_x64(True), jax.ensure_compile_time_eval():
-                    return jax.tree.map(lambda x: x if arguments.is_traced(x) else np.asarray(x), call(*inputs))
-            inputs = [x if i or x is None or operator.codes else jnp.asarray(self.narrow(x)) for i, x in enumerate(inputs)]
+                    return jax.tree.map(
+                        lambda x: x if arguments.is_traced(x) else np.asarray(x), call(*inputs)
+                    )
+            inputs = [
+                x if i or x is None or operator.codes else jnp.asarray(self.narrow(x))
+                for i, x in enumerate(inputs)
+            ]
 
         if operator.codes:
             return call(*inputs)
@@ -136,7 +145,9 @@ class Interpreter:
         codes = [x for x, carry in zip(inputs, carries) if carry and isinstance(x, Codes)]
         if not codes:
             return call(*map(plain, inputs))
-        soft = call(*(floats(x) if carry and x is not None else plain(x) for x, carry in zip(inputs, carries)))
+        soft = call(
+            *(floats(x) if carry and x is not None else plain(x) for x, carry in zip(inputs, carries))
+        )
         if operator.moves and codes[0].dtype.itemsize < 4:
             return tuple(Codes(y, codes[0].dtype) if arguments.is_float(y.dtype) else y for y in soft)
         return tuple(map(Codes.of, call(*map(plain, inputs)), soft))

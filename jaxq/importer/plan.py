@@ -62,26 +62,38 @@ class Plan:
         for kind in ("frozen", "statistics", "weights"):
             for key, name in self.tensors[kind].items():
                 value = variables[kind][key]
-                tensors[name] = value if name in self.encodings else value.astype(device_type(self.dtypes[name], self.downcast))
+                tensors[name] = (
+                    value
+                    if name in self.encodings
+                    else value.astype(device_type(self.dtypes[name], self.downcast))
+                )
         for name, keys in self.gains.items():
             scale = jnp.asarray(arguments.as_float(name, tensors[name]))
             log_gain = sum(variables["log_gains"][key].ravel() for key in keys)
             gain = jnp.exp(jnp.clip(log_gain, -_MOST_LOG_GAIN, _MOST_LOG_GAIN))
-            learned, least = scale * gain.reshape(scale.shape if gain.size > 1 else ()), jnp.finfo(scale.dtype).tiny
+            learned, least = (
+                scale * gain.reshape(scale.shape if gain.size > 1 else ()),
+                jnp.finfo(scale.dtype).tiny,
+            )
             tensors[name] = jnp.where(abs(learned) < least, scale, learned).astype(scale.dtype)
-        return tensors | {name: e.encode(tensors[name], tensors, bool(self.gains)) for name, e in self.encodings.items()}
+        return tensors | {
+            name: e.encode(tensors[name], tensors, bool(self.gains)) for name, e in self.encodings.items()
+        }
 
     def interpreter(self, **options: Any) -> Interpreter:
         unpacked = frozenset(name for name, encoding in self.encodings.items() if encoding.packing)
         return Interpreter(self.needed, self.unmasked, unpacked, self.downcast, **options)
 
 
-def load(source: Source, *, outputs: Sequence[str] | None, downcast: bool, **options: Any) -> tuple[Plan, Variables]:
+def load(
+    source: Source, *, outputs: Sequence[str] | None, downcast: bool, **options: Any
+) -> tuple[Plan, Variables]:
     """Reads a model into a plan and the first values of its variables. `options` are those of `assign_roles`."""
     path = path_of(source)
     label = quoted(str(path))[1:-1] if path else "ONNX model"
     with blaming(label):
         model = read_model(source)
+    with blaming(label, "the model is malformed"):
         lowering = Lowering(model.functions, path)
         graph = lowering.model(model)
         skeleton = _skeleton(model, lowering.opset_imports)
@@ -110,7 +122,9 @@ def ports_named(graph: Graph, names: Sequence[str], declared: Mapping[str, Port]
 
 
 def _cut(graph: Graph, outputs: Sequence[str], skeleton: onnx.ModelProto) -> Graph:
-    declared = {info.name: read_port(info, info.name) for info in skeleton.graph.value_info if info.name in outputs}
+    declared = {
+        info.name: read_port(info, info.name) for info in skeleton.graph.value_info if info.name in outputs
+    }
     graph = graph.only(ports_named(graph, outputs, declared))
     read = {port.name for port in graph.outputs}.union(*(node.reads for node in graph.nodes))
     return dataclasses.replace(graph, inputs=tuple(port for port in graph.inputs if port.name in read))
@@ -120,14 +134,11 @@ def _skeleton(model: onnx.ModelProto, opsets: Mapping[str, int]) -> onnx.ModelPr
     def fields(message: Any, *but: str) -> dict[str, Any]:
         return {field.name: value for field, value in message.ListFields() if field.name not in but}
 
-    try:
-        return onnx.ModelProto(
-            **fields(model, "graph", "functions", "opset_import", "training_info"),
-            graph=onnx.GraphProto(**fields(model.graph, "node", "initializer", "sparse_initializer")),
-            opset_import=[onnx.helper.make_opsetid(*entry) for entry in opsets.items()],
-        )
-    except (ValueError, TypeError) as error:
-        raise JaxqError(f"the model's description is damaged: {error}") from None
+    return onnx.ModelProto(
+        **fields(model, "graph", "functions", "opset_import", "training_info"),
+        graph=onnx.GraphProto(**fields(model.graph, "node", "initializer", "sparse_initializer")),
+        opset_import=[onnx.helper.make_opsetid(*entry) for entry in opsets.items()],
+    )
 
 
 def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Plan, Variables]:
@@ -138,7 +149,9 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
     frozen = [
         name
         for name, value in constants.items()
-        if value.size > _MOST_BAKED and name not in trained and (name not in needed or value.dtype.kind == "f")
+        if value.size > _MOST_BAKED
+        and name not in trained
+        and (name not in needed or value.dtype.kind == "f")
     ]
     kinds = {"weights": roles.weights, "log_gains": leaders, "statistics": roles.statistics, "frozen": frozen}
     tensors = {kind: _keyed(names) for kind, names in kinds.items()}
@@ -149,7 +162,7 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
     def first_value(kind: str, name: str) -> Array:
         if kind == "log_gains":
             return jnp.zeros(constants[name].shape, np.float32)
-        with blaming(f"tensor {quoted(name)}"):
+        with blaming(f"tensor {quoted(name)}", "its type or shape does not fit its use"):
             device_type(dtypes[name], downcast)
             # Popping lets each weight's bytes go before the next is copied.
             value = constants[name] if kind == "frozen" else constants.pop(name)
@@ -157,23 +170,37 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
                 value = _decoded(encodings[name], value, constants)
             value = arguments.as_array("it", value)
             # An optimizer's small updates would vanish in half precision.
-            return jnp.asarray(value, None if kind == "frozen" else jnp.promote_types(value.dtype, np.float32))
+            return jnp.asarray(
+                value, None if kind == "frozen" else jnp.promote_types(value.dtype, np.float32)
+            )
 
-    variables = {kind: {key: first_value(kind, name) for key, name in keys.items()} for kind, keys in tensors.items()}
+    variables = {
+        kind: {key: first_value(kind, name) for key, name in keys.items()} for kind, keys in tensors.items()
+    }
     for name in frozen:
         del constants[name]
-    gains = {name: tuple(gain_keys[leader] for leader in group) for name, group in roles.gains.items() if group}
+    gains = {
+        name: tuple(gain_keys[leader] for leader in group) for name, group in roles.gains.items() if group
+    }
     plan = Plan(
-        label, graph, constants, tensors, dtypes, roles.sources, encodings, gains, needed, roles.unmasked, downcast, skeleton
+        label,
+        graph,
+        constants,
+        tensors,
+        dtypes,
+        roles.sources,
+        encodings,
+        gains,
+        needed,
+        roles.unmasked,
+        downcast,
+        skeleton,
     )
     return dataclasses.replace(plan, fingerprint=_fingerprint(plan)), variables
 
 
 def _decoded(encoding: Encoding, stored: np.ndarray, constants: Mapping[str, np.ndarray]) -> np.ndarray:
-    try:
-        weight = encoding.decode(stored, constants)
-    except (ValueError, IndexError) as error:
-        raise JaxqError(f"its scale does not fit its shape {stored.shape}: {error}") from None
+    weight = encoding.decode(stored, constants)
     if weight.ndim != stored.ndim or (not encoding.packing and weight.shape != stored.shape):
         raise JaxqError(f"its scale, of shape {encoding.shape}, does not fit its shape {stored.shape}")
     return weight
@@ -183,7 +210,10 @@ def _keyed(names: Any) -> dict[str, str]:
     """Keys that are safe in a checkpoint's paths, and that no tool takes for a list index."""
     keys = Names()
     plain = {name: re.sub(r"[^A-Za-z0-9_.]+", "_", name).strip("_.") for name in names}
-    return {keys.fresh(key if re.search("[A-Za-z]", key) else f"tensor_{key}"): name for name, key in plain.items()}
+    return {
+        keys.fresh(key if re.search("[A-Za-z]", key) else f"tensor_{key}"): name
+        for name, key in plain.items()
+    }
 
 
 def _try_constant_nodes(graph: Graph, constants: Mapping[str, np.ndarray], interpreter: Interpreter) -> None:
@@ -202,7 +232,10 @@ def _fingerprint(plan: Plan) -> str:
     digest = hashlib.blake2b(plan.skeleton)
     for node in plan.graph.walk():
         ports = [(subgraph.inputs, subgraph.outputs) for subgraph in node.subgraphs.values()]
-        digest.update(repr((node.name, node.opset, node.inputs, node.outputs, list(node.subgraphs), ports)).encode() + node.source)
+        digest.update(
+            repr((node.name, node.opset, node.inputs, node.outputs, list(node.subgraphs), ports)).encode()
+            + node.source
+        )
     for name, value in plan.constants.items():
         digest.update(repr((name, value.shape)).encode() + value.tobytes())
     settings = (plan.graph.inputs, plan.graph.outputs, plan.tensors, plan.dtypes, plan.encodings, plan.gains)

@@ -136,10 +136,14 @@ def check_operators(graph: Graph) -> None:
     unsupported: dict[str, Node] = {}
     for node in graph.walk():
         if node.domain == "" and not 1 <= node.opset <= newest:
-            raise JaxqError(f"the model uses opset {node.opset}, but the installed onnx defines 1 to {newest}")
+            raise JaxqError(
+                f"the model uses opset {node.opset}, but the installed onnx defines 1 to {newest}"
+            )
         if find(node) is None:
             name = quoted(f"{node.domain}::{node.op_type}".removeprefix("::"))[1:-1]
-            unsupported.setdefault(f"{name} at opset {node.opset}" if is_registered(node.domain, node.op_type) else name, node)
+            unsupported.setdefault(
+                f"{name} at opset {node.opset}" if is_registered(node.domain, node.op_type) else name, node
+            )
     if unsupported:
         listed = ", ".join(f"{name} ({node})" for name, node in sorted(unsupported.items()))
         raise JaxqError(f"unsupported operators: {listed}. Add your own with jaxq.register_op")
@@ -152,13 +156,28 @@ def _check_node(node: Node, operator: Operator) -> None:
     parameters = operator.signature.parameters
     open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     for name in node.attributes:
-        if name == "context" or (schema and name not in schema.attributes) or not (open_ended or name in parameters):
-            raise JaxqError(f"{node}: unknown attribute {quoted(name)} for {node.op_type} at opset {node.opset}")
+        if (
+            name == "context"
+            or (schema and name not in schema.attributes)
+            or not (open_ended or name in parameters)
+        ):
+            raise JaxqError(
+                f"{node}: unknown attribute {quoted(name)} for {node.op_type} at opset {node.opset}"
+            )
+    for formal, name in zip(schema.inputs if schema else (), node.inputs):
+        if (
+            not name
+            and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single
+            and node.op_type != "Resize"
+        ):
+            raise JaxqError(f"{node}: its input {formal.name} is left out")
     if schema and node.attributes:
         for attribute in onnx.NodeProto.FromString(node.source).attribute:
             if attribute.type != int(expected := schema.attributes[attribute.name].type):
                 raise JaxqError(f"{node}: attribute {quoted(attribute.name)} must be of type {expected.name}")
     try:
-        operator.signature.bind(*node.inputs, **node.attributes, **{"context": None} if "context" in parameters else {})
+        operator.signature.bind(
+            *node.inputs, **node.attributes, **{"context": None} if "context" in parameters else {}
+        )
     except TypeError as error:
         raise JaxqError(f"{node}: its inputs and attributes do not fit {node.op_type}: {error}") from None

@@ -72,8 +72,15 @@ def assign_roles(
 
     roles = {use: role(use) for uses in flow.uses.values() for use in uses if use.tensor in constants}
     outputs = [port.name for node in flow.nodes for g in node.subgraphs.values() for port in g.outputs]
-    kept = {name: constants[name] for name in (*outputs, *(port.name for port in graph.outputs)) if name in constants}
-    names, sources = Names([*constants, *flow.maker, *(port.name for port in graph.inputs)]), {name: name for name in kept}
+    kept = {
+        name: constants[name]
+        for name in (*outputs, *(port.name for port in graph.outputs))
+        if name in constants
+    }
+    names, sources = (
+        Names([*constants, *flow.maker, *(port.name for port in graph.inputs)]),
+        {name: name for name in kept},
+    )
     tensors: dict[Hashable, str] = {("fixed", name): name for name in kept}
     for use, key in sorted(roles.items(), key=lambda item: _ORDER.index(item[1][0])):
         if key not in tensors:
@@ -97,7 +104,7 @@ def assign_roles(
     coded: dict[str, encodings.Encoding | None] = {}
     for name in having("weight"):
         use = rewired.readers[name][0]
-        with blaming(use.node):
+        with blaming(use.node, f"{quoted(name)} does not fit its scale"):
             if encodings.is_coded(kept[name].dtype):
                 coded[name] = encodings.find_encoding(use, rewired, kept, add_constant)
             else:
@@ -106,11 +113,22 @@ def assign_roles(
 
     leaders = {group[0]: tensors[roles[use]] for use, group in reversed(groups.items()) if len(group) == 1}
     leaders |= {  # a Trunc is in its leader's group, but its scale may have another shape
-        group[0]: tensors[roles[use]] for use, group in reversed(groups.items()) if len(group) == 1 and use.node.op_type != "Trunc"
+        group[0]: tensors[roles[use]]
+        for use, group in reversed(groups.items())
+        if len(group) == 1 and use.node.op_type != "Trunc"
     }
-    gains = {tensors[roles[use]]: tuple(leaders[g] for g in group if g in leaders) for use, group in groups.items() if group}
+    gains = {
+        tensors[roles[use]]: tuple(leaders[g] for g in group if g in leaders)
+        for use, group in groups.items()
+        if group
+    }
     clamps = (node for node in flow.nodes if is_quantizer(node) or node.op_type == "Clip")
-    unmasked = frozenset(() if train_scales else (node.outputs[0] for node in clamps if node.inputs[0] in flow.stored))
+    unmasked = frozenset(
+        () if train_scales else (node.outputs[0] for node in clamps if node.inputs[0] in flow.stored)
+    )
+    # A one-bit output is a decision. Masked, a model that is wrong with confidence would never learn.
+    decisions = (flow.source(port.name) for port in graph.outputs if port.name in flow.learned)
+    unmasked |= {node.outputs[0] for node in decisions if node and node.op_type == "BipolarQuant"}
     return Roles(graph, kept, sources, coded, having("statistic"), gains, unmasked)
 
 
@@ -131,7 +149,7 @@ def _layer_of(use: Use, constants: Mapping[str, np.ndarray]) -> Hashable:
 def _check_quantizers(flow: Flow, constants: Mapping[str, np.ndarray]) -> None:
     """Finds at import what would otherwise only fail at the first call."""
     for node, uses in flow.uses.items():
-        with blaming(node):
+        with blaming(node, "it is malformed"):
             if is_quantizer(node):
                 mode_of(node.attributes.get("rounding_mode", "ROUND"))
             for use in uses:

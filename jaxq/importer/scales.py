@@ -21,7 +21,9 @@ def rescaling(flow: Flow, product: Node, constants: Mapping[str, np.ndarray]) ->
     def after(node: Node, op_type: str) -> list[Use]:
         return [use for use in flow.readers[node.outputs[0]] if use.node.op_type == op_type]
 
-    for cast in after(product, "Cast") or [use for add in after(product, "Add") for use in after(add.node, "Cast")]:
+    for cast in after(product, "Cast") or [
+        use for add in after(product, "Add") for use in after(add.node, "Cast")
+    ]:
         for use in after(cast.node, "Mul"):
             factor = flow.uses[use.node][1 - use.position]
             maker = flow.maker.get(factor.tensor)
@@ -49,7 +51,9 @@ class _Regions:
         for node, uses in flow.uses.items():
             for use in uses:
                 joined = use.parameter in use.operator.moves or (is_quantizer(node) and use.position == 0)
-                if joined or (node.op_type in ("Add", "Sum", "AveragePool") and use.tensor not in flow.constant):
+                if joined or (
+                    node.op_type in ("Add", "Sum", "AveragePool") and use.tensor not in flow.constant
+                ):
                     for output in node.outputs:
                         self._parents[self.of(output)] = self.of(use.tensor)
 
@@ -76,7 +80,11 @@ def learned_groups(flow: Flow, constants: Mapping[str, np.ndarray]) -> dict[Use,
 
     def scale_behind(tensor: str) -> Use | None:
         node = flow.source(tensor, through=("AveragePool", "GlobalAveragePool", "ReduceMean"))
-        return next((use for use in flow.uses[node][::-1] if use in groups), None) if node and is_quantizer(node) else None
+        return (
+            next((use for use in flow.uses[node][::-1] if use in groups), None)
+            if node and is_quantizer(node)
+            else None
+        )
 
     followed: dict[Hashable, tuple[Hashable, ...]] = {}
     for node, uses in flow.uses.items():
@@ -92,4 +100,8 @@ def learned_groups(flow: Flow, constants: Mapping[str, np.ndarray]) -> dict[Use,
 
 
 def _is_product(x: np.ndarray, w: np.ndarray, bias: np.ndarray) -> bool:
-    return x.size == 1 and w.size in (1, bias.size) and np.allclose(x * w, bias, rtol=4 * float(ml_dtypes.finfo(bias.dtype).eps), atol=0)
+    return (
+        x.size == 1
+        and w.size in (1, bias.size)
+        and np.allclose(x * w, bias, rtol=4 * float(ml_dtypes.finfo(bias.dtype).eps), atol=0)
+    )

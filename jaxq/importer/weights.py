@@ -13,9 +13,22 @@ import numpy as np
 from jaxq.importer.flow import INTEGER_PRODUCTS, Flow, Use, is_quantizer
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum", "QLinearAdd", "QLinearMul")
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "MatMulNBits", "QLinearMatMul", *INTEGER_PRODUCTS)
-_WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta|embed(ding)?s?|token|\b[wb]_0)(_quantized)?(:0)?$", re.I)
-_BUFFER_NAME = re.compile(r"(^|[._/])(pe|mask|cos|sin|freqs?|mean|std|var|eps|anchors?|grid|strides?)(_[a-z]+)*(:0)?$", re.I)
+_PRODUCTS = (
+    "MatMul",
+    "Gemm",
+    "Conv",
+    "ConvTranspose",
+    "Einsum",
+    "MatMulNBits",
+    "QLinearMatMul",
+    *INTEGER_PRODUCTS,
+)
+_WEIGHT_NAME = re.compile(
+    r"(weight|bias|kernel|gamma|beta|embed(ding)?s?|token|\b[wb]_0)(_quantized)?(:0)?$", re.I
+)
+_BUFFER_NAME = re.compile(
+    r"(^|[._/])(pe|mask|cos|sin|freqs?|mean|std|var|eps|anchors?|grid|strides?)(_[a-z]+)*(:0)?$", re.I
+)
 
 
 class Evidence(enum.IntEnum):
@@ -37,7 +50,9 @@ class Weights:
         for node in reversed(flow.nodes):
             for use in flow.uses[node]:
                 if use.tensor in flow.stored:
-                    self._evidence[use.tensor] = max(self.evidence(use), self._evidence.get(use.tensor, Evidence.NONE))
+                    self._evidence[use.tensor] = max(
+                        self.evidence(use), self._evidence.get(use.tensor, Evidence.NONE)
+                    )
 
     def passes(self, use: Use) -> bool:
         """Whether the node's output is this input in another form."""
@@ -77,7 +92,11 @@ class Weights:
             return True
         if evidence == Evidence.BIAS_OR_TABLE:
             is_table = use.node.op_type == "Gather"
-            return value.ndim > 1 if is_table else value.ndim > 0 and not (is_uniform(value) and value.squeeze().ndim > 1)
+            return (
+                value.ndim > 1
+                if is_table
+                else value.ndim > 0 and not (is_uniform(value) and value.squeeze().ndim > 1)
+            )
         if use.node.op_type == "Concat" or value.squeeze().ndim > 1:
             return evidence == Evidence.AFTER_LAYER and not is_uniform(value) and "Constant" not in name
         return evidence == Evidence.AFTER_LAYER and value.size > 1 and "Constant" not in name
@@ -91,4 +110,6 @@ def _is_mask(value: np.ndarray) -> bool:
     if value.dtype.kind != "f" or value.size == 0:
         return False
     low, high = value.min(), value.max()
-    return not -1e3 < low <= high < 1e30 or (value.ndim > 1 and low < high and bool(np.isin(value, (0, 1)).all()))
+    return not -1e3 < low <= high < 1e30 or (
+        value.ndim > 1 and low < high and bool(np.isin(value, (0, 1)).all())
+    )

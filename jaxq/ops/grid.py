@@ -22,7 +22,14 @@ def is_masked(clamp: Clamp) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def to_grid(
-    snap: Snap, masked: bool, x: Array, scale: Array, zero_point: Array, low: Array, high: Array, *details: Array
+    snap: Snap,
+    masked: bool,
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    low: Array,
+    high: Array,
+    *details: Array,
 ) -> Array:
     code, _ = snap(divide(x, scale) + zero_point, low, high, *details)
     return fence((code - zero_point) * scale)

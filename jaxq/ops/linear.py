@@ -23,7 +23,12 @@ CODE_TYPES = {
     for dtype in (
         *(ml_dtypes.int2, ml_dtypes.uint2, ml_dtypes.int4, ml_dtypes.uint4),
         *(np.int8, np.uint8, np.int16, np.uint16),
-        *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz),
+        *(
+            ml_dtypes.float8_e4m3fn,
+            ml_dtypes.float8_e4m3fnuz,
+            ml_dtypes.float8_e5m2,
+            ml_dtypes.float8_e5m2fnuz,
+        ),
         *(ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn, ml_dtypes.float4_e2m1fn),
     )
 }
@@ -133,7 +138,9 @@ def dequantize_linear(
     x, scale = arguments.as_array("x", x), arguments.scale_of("scale", scale, some_zero=block_size > 0)
     zero_point = _zero_point(zero_point, stored if stored in CODE_TYPES.values() else None)
     dtype = np.dtype(scale.dtype if dtype is None else dtype)
-    return _dequantize_linear(x, scale, zero_point, **_granularity(x, scale, zero_point, axis, block_size), dtype=dtype)
+    return _dequantize_linear(
+        x, scale, zero_point, **_granularity(x, scale, zero_point, axis, block_size), dtype=dtype
+    )
 
 
 @kernel
@@ -145,7 +152,9 @@ def from_codes(codes: Array, scale: Array, zero_point: Array) -> Array:
     return multiply(codes - zero_point, scale)
 
 
-def along_axis(function: Callable[..., Array], x: Array, *parameters: Array, axis: int | None, block_size: int) -> Array:
+def along_axis(
+    function: Callable[..., Array], x: Array, *parameters: Array, axis: int | None, block_size: int
+) -> Array:
     """Applies an elementwise `function`, in float32 or wider, with parameters per tensor, axis or block."""
     if axis is None:
         return function(*widen(x, *(p.reshape(()) for p in parameters)))
@@ -176,7 +185,9 @@ def _granularity(x: Array, scale: Array, zero_point: Array, axis: int, block_siz
         expected = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
     if scale.shape != expected:
         blocks = f" in blocks of {block_size}" if block_size else ""
-        raise JaxqError(f"scale has shape {scale.shape}, but axis {axis} of {x.shape}{blocks} needs {expected}")
+        raise JaxqError(
+            f"scale has shape {scale.shape}, but axis {axis} of {x.shape}{blocks} needs {expected}"
+        )
     return {"axis": axis, "block_size": int(block_size)}
 
 

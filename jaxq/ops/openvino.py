@@ -21,8 +21,15 @@ def fake_quantize(
     >>> fake_quantize(jnp.array([-2.0, -0.4, 0.5]), -1, 1, -1, 1, levels=3)
     Array([-1.,  0.,  1.], dtype=float32)
     """
-    bounds = {"input_low": input_low, "input_high": input_high, "output_low": output_low, "output_high": output_high}
-    arrays = {"x": arguments.as_float("x", x)} | {name: arguments.finite(name, b) for name, b in bounds.items()}
+    bounds = {
+        "input_low": input_low,
+        "input_high": input_high,
+        "output_low": output_low,
+        "output_high": output_high,
+    }
+    arrays = {"x": arguments.as_float("x", x)} | {
+        name: arguments.finite(name, b) for name, b in bounds.items()
+    }
     arguments.check_broadcast(**arrays)
     (levels,) = arguments.integers("levels", levels, length=1, minimum=2)
     return _fake_quantize(*arrays.values(), steps=float(levels - 1))

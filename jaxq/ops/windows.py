@@ -1,10 +1,14 @@
 """The geometry of sliding windows."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
+from jax import lax
 
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
-from jaxq.ops.arguments import Ints
+from jaxq.ops.arguments import Array, Ints
 
 
 class Window(NamedTuple):
@@ -31,7 +35,12 @@ class Window(NamedTuple):
 
 
 def windows_of(
-    image: tuple[int, ...], kernel_shape: Ints, strides: Ints, pads: Ints, dilations: Ints, kernel_name: str = "kernel_shape"
+    image: tuple[int, ...],
+    kernel_shape: Ints,
+    strides: Ints,
+    pads: Ints,
+    dilations: Ints,
+    kernel_name: str = "kernel_shape",
 ) -> tuple[Window, ...]:
     """Checks the arguments of a windowed operation. `pads` lists all beginnings, then all ends."""
     rank = len(image)
@@ -47,3 +56,18 @@ def windows_of(
                 f"which has only {window.padded} with its pads"
             )
     return windows
+
+
+def taps_of(x: Array, windows: Sequence[Window], first_axis: int, fill: Array = 0) -> list[Array]:
+    """For each position in the kernel, in row-major order, what it sees from every window."""
+    axes = range(first_axis, first_axis + len(windows))
+    config = {axis: (w.begin, w.end, 0) for axis, w in zip(axes, windows)}
+    taps = [lax.pad(x, np.array(fill, x.dtype), [config.get(axis, (0, 0, 0)) for axis in range(x.ndim)])]
+    for axis, w in zip(axes, windows):
+        reach = (w.count - 1) * w.stride + 1
+        taps = [
+            lax.slice_in_dim(t, i, i + reach, w.stride, axis)
+            for t in taps
+            for i in range(0, w.span, w.dilation)
+        ]
+    return taps

@@ -86,7 +86,10 @@ def test_no_nan_gradient_where_the_output_is_finite(name):
         (lambda: jaxq.quantize_linear(X, 1, np.int8(0), dtype="uint8"), "zero_point is int8"),
         (lambda: jaxq.quantize_linear(X, 1, -3), "zero_point must be a value of uint8"),
         (lambda: jaxq.quantize_linear(X, 1, 1, dtype="e5m2"), "zero_point must be 0"),
-        (lambda: jaxq.quantize_linear(X, np.ones((1, 2, 2)), axis=2, block_size=3), r"blocks of 3 needs \(1, 2, 3\)"),
+        (
+            lambda: jaxq.quantize_linear(X, np.ones((1, 2, 2)), axis=2, block_size=3),
+            r"blocks of 3 needs \(1, 2, 3\)",
+        ),
         (lambda: jaxq.quantize_linear(X, np.ones(8), axis=3), "axis is 3"),
         (lambda: jaxq.fake_quantize(X, 0, 1, 0, 1, 1), "levels"),
         (lambda: jaxq.paddle.quantize_linear(X, 1, round_type=2), "round_type"),
@@ -99,7 +102,10 @@ def test_no_nan_gradient_where_the_output_is_finite(name):
         (lambda: jax.jit(jaxq.pad)(X, np.zeros(6, int)), "pads .* cannot be traced"),
         (lambda: jaxq.unfold(X, 9), "kernel_shape spans 9"),
         (lambda: jaxq.unfold(X, 2, strides=0), "strides"),
-        (lambda: jaxq.col2im(np.ones((1, 4, 3)), (3, 3), (2, 2)), "3 blocks, but a 3x3 image with 2x2 blocks has 4"),
+        (
+            lambda: jaxq.col2im(np.ones((1, 4, 3)), (3, 3), (2, 2)),
+            "3 blocks, but a 3x3 image with 2x2 blocks has 4",
+        ),
         (lambda: jaxq.quantized_unfold(X, 0, 2), "codes must be integers"),
     ],
 )

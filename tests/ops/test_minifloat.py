@@ -11,7 +11,13 @@ from tests.support import assert_exact_everywhere, assert_same, beside, peer
 f32 = np.float32
 TYPES = [
     *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz),
-    *(ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn, ml_dtypes.float4_e2m1fn, np.float16, ml_dtypes.bfloat16),
+    *(
+        ml_dtypes.float6_e2m3fn,
+        ml_dtypes.float6_e3m2fn,
+        ml_dtypes.float4_e2m1fn,
+        np.float16,
+        ml_dtypes.bfloat16,
+    ),
 ]
 
 
@@ -54,7 +60,10 @@ def test_directed_rounding_picks_a_neighbour(dtype):
     inward, outward = np.where(x < 0, above, below), np.where(x < 0, below, above)
     excess = abs(inside - inward) - abs(inside - outward)
     expected = {"FLOOR": below, "CEIL": above, "DOWN": inward, "UP": outward}
-    expected |= {"HALF_UP": np.where(excess >= 0, outward, inward), "HALF_DOWN": np.where(excess > 0, outward, inward)}
+    expected |= {
+        "HALF_UP": np.where(excess >= 0, outward, inward),
+        "HALF_DOWN": np.where(excess > 0, outward, inward),
+    }
     for mode, values in expected.items():
         assert_same(jaxq.float_quant(x, 1, *fields(dtype), rounding_mode=mode), values, mode)
 
@@ -78,7 +87,9 @@ def test_edge_cases():
     x = np.array([464, 465, -np.inf, np.nan], f32)
     assert_same(jaxq.float_quant(x, 1, 4, 3, 7, 448), [448, 448, -448, np.nan])
     assert_same(jaxq.float_quant(x, 1, 4, 3, 7, 448, saturation=False, has_nan=True), [448, *[np.nan] * 3])
-    assert_same(jaxq.float_quant(x, 1, 4, 3, 7, 448, saturation=False, has_inf=True), [448, np.inf, -np.inf, np.nan])
+    assert_same(
+        jaxq.float_quant(x, 1, 4, 3, 7, 448, saturation=False, has_inf=True), [448, np.inf, -np.inf, np.nan]
+    )
     wide = np.random.default_rng(0).normal(size=100).astype(f32)
     assert_same(jaxq.float_quant(wide, 1, 11, 52), wide)
 

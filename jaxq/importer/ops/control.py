@@ -25,7 +25,9 @@ def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any,
     try:
         return tuple(lax.cond(condition.reshape(()), _on_device(then_branch), _on_device(else_branch)))
     except TypeError:
-        raise NeedsValueError("its branches differ in shape, and its condition is traced; call the model outside jit") from None
+        raise NeedsValueError(
+            "its branches differ in shape, and its condition is traced; call the model outside jit"
+        ) from None
 
 
 def _on_device(body: Body) -> Callable[..., list[Any]]:
@@ -38,13 +40,24 @@ def loop(trips: Any, condition: Any, *state: Any, body: Body) -> tuple[Any, ...]
     if not is_traced(trips):
         trips = np.array(_ENDLESS if trips is None else min(max(trips.item(), 0), _ENDLESS))
     # Without a condition to start from, ONNX ignores the body's.
-    count = _static_count(trips, condition, state, body) if condition is not None else None if is_traced(trips) else int(trips)
+    count = (
+        _static_count(trips, condition, state, body)
+        if condition is not None
+        else None
+        if is_traced(trips)
+        else int(trips)
+    )
     scanned = len(body.graph.outputs) > 1 + len(state)
     if count == _ENDLESS:
         raise JaxqError("the loop never ends")
     if count is not None or not scanned:
         try:
-            return _traced_loop(trips if count is None else np.array(count), None if count is not None else condition, state, body)
+            return _traced_loop(
+                trips if count is None else np.array(count),
+                None if count is not None else condition,
+                state,
+                body,
+            )
         except (NeedsValueError, TypeError):  # shapes depend on the iteration, or change with it
             pass
     return _stepped_loop(trips, condition, state, body)
@@ -69,7 +82,9 @@ def _static_count(trips: Any, condition: Any, state: tuple[Any, ...], body: Body
         if not carried[0]:
             return iteration
         results = part(np.array(iteration), *carried)
-        if inputs[0].name not in read and all(is_static(y) and np.array_equal(y, carried[i]) for i, y in zip(used, results)):
+        if inputs[0].name not in read and all(
+            is_static(y) and np.array_equal(y, carried[i]) for i, y in zip(used, results)
+        ):
             return int(trips)
         for i, y in zip(used, results):
             carried[i] = y
@@ -86,12 +101,18 @@ def _traced_loop(trips: Array, condition: Any, state: tuple[Any, ...], body: Bod
         return (iteration + 1, going, *results[1:carried]), results[carried:]
 
     going = np.array(True) if condition is None else condition.reshape(())
-    carry = (np.zeros((), jax.dtypes.canonicalize_dtype(int)), going, *jax.tree.map(body.interpreter.narrow, state))
+    carry = (
+        np.zeros((), jax.dtypes.canonicalize_dtype(int)),
+        going,
+        *jax.tree.map(body.interpreter.narrow, state),
+    )
     if condition is None and not is_traced(trips):
         carry, scanned = lax.scan(lambda carry, _: step(carry), carry, length=int(trips))
         return (*carry[2:], *scanned)
     if not is_traced(trips) and trips <= MAX_STEPPED:  # a bound keeps the loop differentiable
-        return lax.fori_loop(0, int(trips), lambda _, c: lax.cond(c[1], lambda: step(c)[0], lambda: c), carry)[2:]
+        return lax.fori_loop(
+            0, int(trips), lambda _, c: lax.cond(c[1], lambda: step(c)[0], lambda: c), carry
+        )[2:]
     return lax.while_loop(lambda c: c[1] & (c[0] < trips.reshape(())), lambda c: step(c)[0], carry)[2:]
 
 
@@ -101,7 +122,9 @@ def _stepped_loop(trips: Array, condition: Any, state: Any, body: Body) -> tuple
         if condition is not None and not known("the condition", going).item():
             break
         if iteration == MAX_STEPPED:
-            raise JaxqError(f"the loop has to be unrolled, and runs over the limit of {MAX_STEPPED:,} iterations")
+            raise JaxqError(
+                f"the loop has to be unrolled, and runs over the limit of {MAX_STEPPED:,} iterations"
+            )
         results = body(np.array(iteration), going, *state)
         going, state = results[0], results[1:carried]
         rows.append(results[carried:])
@@ -143,6 +166,8 @@ def scan(
 @op("Scan", since=8)
 def batched_scan(lengths: Any, *inputs: Array, body: Body, num_scan_inputs: int, directions: Any = ()) -> Any:
     if lengths is not None:
-        raise JaxqError("sequence_lens of Scan at opset 8 is not supported; convert the model to opset 9 or later")
+        raise JaxqError(
+            "sequence_lens of Scan at opset 8 is not supported; convert the model to opset 9 or later"
+        )
     options = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
     return jax.vmap(lambda *row: scan(*row, **options))(*inputs)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Arithmetic, logic and activations."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,15 +19,31 @@ from jaxq.ops.rounding import round_through
 elementwise = functools.partial(op, elementwise=True)
 
 _UNARY = {
-    **{"Abs": "abs", "Neg": "negative", "Sign": "sign", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt"},
-    **{"Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p", "Reciprocal": "reciprocal"},
+    "Abs": "abs",
+    "Neg": "negative",
+    "Sign": "sign",
+    "Floor": "floor",
+    "Ceil": "ceil",
+    "Sqrt": "sqrt",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Log": "log",
+    "Log1p": "log1p",
+    "Reciprocal": "reciprocal",
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
     **{name: name.lower() for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
-    **{"IsNaN": "isnan", "Not": "logical_not", "BitwiseNot": "invert"},
+    "IsNaN": "isnan",
+    "Not": "logical_not",
+    "BitwiseNot": "invert",
 }
 _BINARY = {
-    **{"Add": "add", "Sub": "subtract", "Equal": "equal", "Greater": "greater", "Less": "less"},
-    **{"GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal"},
+    "Add": "add",
+    "Sub": "subtract",
+    "Equal": "equal",
+    "Greater": "greater",
+    "Less": "less",
+    "GreaterOrEqual": "greater_equal",
+    "LessOrEqual": "less_equal",
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
 }
@@ -73,7 +90,9 @@ def power(x: Array, y: Array) -> Array:
     if not is_static(x) and is_static(y) and y.ndim == 0 and y in range(9):
         return x ** int(y)  # exact, and with a finite gradient at 0
     if not is_float(x.dtype) and is_float(y.dtype):
-        return xp(x, y).power(x.astype(float), y).round(4).astype(x.dtype)  # 3 ** 2.0 may come out as 8.999999
+        return (
+            xp(x, y).power(x.astype(float), y).round(4).astype(x.dtype)
+        )  # 3 ** 2.0 may come out as 8.999999
     return xp(x, y).power(x, y.astype(x.dtype))
 
 
@@ -150,7 +169,9 @@ def selu(x: Array, *, alpha: float = 1.6732632423543772, gamma: float = 1.050700
 
 @elementwise("Gelu")
 def gelu(x: Array, *, approximate: str = "none") -> Array:
-    return jax.nn.gelu(x, choice("approximate", approximate, ("none", "tanh")) == "tanh")
+    if choice("approximate", approximate, ("none", "tanh")) == "tanh":
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))  # 1 + tanh would cancel
+    return jax.nn.gelu(x, approximate=False)
 
 
 @elementwise("HardSigmoid")

@@ -41,19 +41,25 @@ Types = tuple[tuple[np.dtype[Any], tuple[int, ...]] | None, ...]
 
 
 @functools.lru_cache(256)
-def _body(source: bytes, opset: int, types: Types, outputs: tuple[bool, ...]) -> tuple[Graph, dict[str, np.ndarray]]:
+def _body(
+    source: bytes, opset: int, types: Types, outputs: tuple[bool, ...]
+) -> tuple[Graph, dict[str, np.ndarray]]:
     call = onnx.NodeProto.FromString(source)
     call.input.extend(f"input_{i}" if given else "" for i, given in enumerate(types))
     call.output.extend(f"output_{i}" if wanted else "" for i, wanted in enumerate(outputs))
     schema = onnx.defs.get_schema(call.op_type, opset)
     given = {attribute.name for attribute in call.attribute}
-    call.attribute.extend(a.default_value for name, a in schema.attributes.items() if a.default_value.type and name not in given)
+    call.attribute.extend(
+        a.default_value for name, a in schema.attributes.items() if a.default_value.type and name not in given
+    )
 
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions  # type: ignore[attr-defined]
     version = max((v for v in versions if v <= opset), default=min(versions))
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
         protos = [
-            onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(t[0]), t[1]) if t else onnx.TypeProto()
+            onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(t[0]), t[1])
+            if t
+            else onnx.TypeProto()
             for t in types
         ]
         data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]

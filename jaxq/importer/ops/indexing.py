@@ -8,14 +8,16 @@ import numpy as np
 from jaxq.errors import JaxqError
 from jaxq.importer.registry import op
 from jaxq.importer.values import check_size, is_static, known, xp
-from jaxq.ops.arguments import Array, axis_of, choice
+from jaxq.ops.arguments import Array, axis_of, choice, is_float
 
-_SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+_SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min", "mean": "add"}
 
 
 def _checked(indices: Array, length: int) -> Array:
     if is_static(indices) and indices.size and not -length <= indices.min() <= indices.max() < length:
-        raise JaxqError(f"indices run from {indices.min()} to {indices.max()}, but the axis has {length} elements")
+        raise JaxqError(
+            f"indices run from {indices.min()} to {indices.max()}, but the axis has {length} elements"
+        )
     return indices
 
 
@@ -47,12 +49,22 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 
 def _scatter(data: Array, index: Any, updates: Array, reduction: str) -> Array:
-    return getattr(jnp.asarray(data).at[index], _SCATTERS[choice("reduction", reduction, _SCATTERS)])(updates)
+    if not index:  # every update addresses the whole tensor
+        return _scatter(
+            data[None], (jnp.zeros(updates.shape[: updates.ndim - data.ndim], int),), updates, reduction
+        )[0]
+    y = getattr(jnp.asarray(data).at[index], _SCATTERS[choice("reduction", reduction, _SCATTERS)])(updates)
+    if reduction != "mean":
+        return y
+    counts = jnp.ones_like(y).at[index].add(1)
+    return y / counts if is_float(y.dtype) else y // counts
 
 
 @op("Scatter")
 @op("ScatterElements")
-def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+def scatter_elements(
+    data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
+) -> Array:
     return _scatter(data, _along(_checked(indices, data.shape[axis]), axis), updates, reduction)
 
 
@@ -62,7 +74,9 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = 
 
 
 @op("TensorScatter")
-def tensor_scatter(cache: Array, update: Array, starts: Array | None = None, *, mode: str = "linear", axis: int = -2) -> Array:
+def tensor_scatter(
+    cache: Array, update: Array, starts: Array | None = None, *, mode: str = "linear", axis: int = -2
+) -> Array:
     cache, update = jnp.moveaxis(cache, axis, 1), jnp.moveaxis(update, axis, 1)
     positions = jnp.arange(update.shape[1]) + (0 if starts is None else starts[:, None])
     if choice("mode", mode, ("linear", "circular")) == "circular":
@@ -95,7 +109,12 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     return y.take(order, axis), first[order], np.argsort(order)[inverse.ravel()], counts[order]
 
 
-@op("NonMaxSuppression", static=("boxes", "scores", "most", "iou_threshold", "score_threshold"), typed=True, numpy=True)
+@op(
+    "NonMaxSuppression",
+    static=("boxes", "scores", "most", "iou_threshold", "score_threshold"),
+    typed=True,
+    numpy=True,
+)
 def non_max_suppression(
     boxes: Array,
     scores: Array,

@@ -56,11 +56,18 @@ def matmul(a: Array, b: Array) -> Array:
 
 @op("Gemm", weights=("a", "b", "c"))
 def gemm(
-    a: Array, b: Array, c: Array | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise JaxqError(f"Gemm takes matrices, not shapes {a.shape} and {b.shape}")
-    y = matmul(a.T if transA else a, b.T if transB else b)
+    if b.ndim != 2:
+        raise JaxqError(f"B must be a matrix, not of shape {b.shape}")
+    y = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     return (y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)).astype(a.dtype)
 
@@ -76,17 +83,27 @@ def det(x: Array) -> Array:
 
 
 def convolve(
-    kernel: Callable[..., Array], x: Array, w: Array, *, group: int = 1, kernel_shape: Any = None, **geometry: Any
+    kernel: Callable[..., Array],
+    x: Array,
+    w: Array,
+    *,
+    group: int = 1,
+    kernel_shape: Any = None,
+    **geometry: Any,
 ) -> Array:
     """Applies a channels-last `kernel` to ONNX's layout."""
     _check_kernel(x, w, kernel_shape, w.shape[1] * group)
     windows = sliding(x.shape[2:], w.shape[2:], **geometry)
-    return jnp.moveaxis(kernel(jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1)), windows, group), -1, 1)
+    return jnp.moveaxis(
+        kernel(jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1)), windows, group), -1, 1
+    )
 
 
 def _check_kernel(x: Array, w: Array, kernel_shape: Any, channels: int) -> None:
     if x.ndim != w.ndim or x.shape[1] != channels:
-        raise JaxqError(f"weights of shape {w.shape} need an input with {channels} channels, not of shape {x.shape}")
+        raise JaxqError(
+            f"weights of shape {w.shape} need an input with {channels} channels, not of shape {x.shape}"
+        )
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise JaxqError(f"kernel_shape is {kernel_shape}, but the weights have shape {w.shape}")
 
@@ -119,7 +136,9 @@ def conv_transpose(
     if not output_shape and choice("auto_pad", auto_pad, _AUTO_PADS).startswith("SAME"):
         output_shape = [n * window.stride for n, window in zip(image, windows)]
     if output_shape:
-        full = [window.stride * (n - 1) + window.span + more for n, window, more in zip(image, windows, extra)]
+        full = [
+            window.stride * (n - 1) + window.span + more for n, window, more in zip(image, windows, extra)
+        ]
         totals = [n - wanted for n, wanted in zip(full, output_shape[-rank:], strict=True)]
         pads = _halves([max(total, 0) for total in totals], auto_pad)
         extra = tuple(more - min(total, 0) for more, total in zip(extra, totals))
@@ -139,7 +158,13 @@ def conv_transpose(
 
 @op("Col2Im", static=("image_shape", "block_shape"))
 def col2im(
-    x: Array, image_shape: list[int], block_shape: list[int], *, strides: Any = 1, pads: Any = 0, dilations: Any = 1
+    x: Array,
+    image_shape: list[int],
+    block_shape: list[int],
+    *,
+    strides: Any = 1,
+    pads: Any = 0,
+    dilations: Any = 1,
 ) -> Array:
     check_size(np.abs(image_shape).tolist())
     return ops.col2im(x, image_shape, block_shape, strides=strides, pads=pads, dilations=dilations)
@@ -148,5 +173,7 @@ def col2im(
 @op("Unfold", moves=("x",))
 @op("Unfold", QONNX, moves=("x",))
 @op("Unfold", "jaxq", moves=("x",))
-def unfold(x: Array, *, kernel_shape: list[int], strides: Any = 1, pads: Any = 0, dilations: Any = 1) -> Array:
+def unfold(
+    x: Array, *, kernel_shape: list[int], strides: Any = 1, pads: Any = 0, dilations: Any = 1
+) -> Array:
     return ops.unfold(x, kernel_shape, strides=strides, pads=pads, dilations=dilations)

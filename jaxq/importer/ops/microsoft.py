@@ -36,7 +36,9 @@ def _coded(y: Array, scale: Array, zero_point: Any, dtype: np.dtype[Any]) -> Cod
 
 
 def _unary(function: Callable[..., Array]) -> Callable[..., Codes]:
-    def between_quantizers(x: Any, x_scale: Array, x_zero_point: Any, y_scale: Array, y_zero_point: Any = None, **attributes: Any) -> Codes:
+    def between_quantizers(
+        x: Any, x_scale: Array, x_zero_point: Any, y_scale: Array, y_zero_point: Any = None, **attributes: Any
+    ) -> Codes:
         return _coded(function(_real(x, x_scale, x_zero_point), **attributes), y_scale, y_zero_point, x.dtype)
 
     return between_quantizers
@@ -44,7 +46,14 @@ def _unary(function: Callable[..., Array]) -> Callable[..., Codes]:
 
 def _binary(function: Callable[..., Array]) -> Callable[..., Codes]:
     def between_quantizers(
-        a: Any, a_scale: Array, a_zero_point: Any, b: Any, b_scale: Array, b_zero_point: Any, y_scale: Array, y_zero_point: Any = None
+        a: Any,
+        a_scale: Array,
+        a_zero_point: Any,
+        b: Any,
+        b_scale: Array,
+        b_zero_point: Any,
+        y_scale: Array,
+        y_zero_point: Any = None,
     ) -> Codes:
         y = function(_real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
         return _coded(y, y_scale, y_zero_point, a.dtype)
@@ -54,7 +63,11 @@ def _binary(function: Callable[..., Array]) -> Callable[..., Codes]:
 
 def _in_either_layout(pool: Callable[..., Array]) -> Callable[..., Array]:
     def apply(x: Array, *, channels_last: int = 0, **geometry: Any) -> Array:
-        return jnp.moveaxis(pool(jnp.moveaxis(x, -1, 1), **geometry), 1, -1) if channels_last else pool(x, **geometry)
+        return (
+            jnp.moveaxis(pool(jnp.moveaxis(x, -1, 1), **geometry), 1, -1)
+            if channels_last
+            else pool(x, **geometry)
+        )
 
     return apply
 
@@ -76,7 +89,15 @@ quantized("QLinearReduceMean")(_unary(lambda x, *, axes, keepdims=1: x.mean(axes
 
 @quantized("QLinearWhere")
 def qlinear_where(
-    condition: Array, a: Any, a_scale: Array, a_zero_point: Any, b: Any, b_scale: Array, b_zero_point: Any, y_scale: Array, y_zero_point: Any
+    condition: Array,
+    a: Any,
+    a_scale: Array,
+    a_zero_point: Any,
+    b: Any,
+    b_scale: Array,
+    b_zero_point: Any,
+    y_scale: Array,
+    y_zero_point: Any,
 ) -> Codes:
     select = _binary(functools.partial(jnp.where, condition))
     return select(a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point)
@@ -91,7 +112,9 @@ def qlinear_concat(y_scale: Array, y_zero_point: Any, *inputs: Any, axis: int) -
 @quantized("QLinearConv", weights=("w", "bias"))
 @functools.wraps(quantization.qlinear_conv)
 def qlinear_conv(x: Any, *inputs: Any, channels_last: int = 0, **geometry: Any) -> Codes:
-    y = quantization.qlinear_conv(_rearranged(x, lambda x: jnp.moveaxis(x, -channels_last or 1, 1)), *inputs, **geometry)
+    y = quantization.qlinear_conv(
+        _rearranged(x, lambda x: jnp.moveaxis(x, -channels_last or 1, 1)), *inputs, **geometry
+    )
     return _rearranged(y, lambda y: jnp.moveaxis(y, 1, -channels_last or 1))
 
 
@@ -111,15 +134,27 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    a, b = (_rearranged(x, jnp.transpose) if transposed else x for x, transposed in ((a, transA), (b, transB)))
+    a, b = (
+        _rearranged(x, jnp.transpose) if transposed else x for x, transposed in ((a, transA), (b, transB))
+    )
     sums = quantization.add_bias(matmul_integer(a, b, a_zero_point, b_zero_point), bias)
     scale = multiply(multiply(a_scale.reshape(()), np.float32(alpha)), along_columns(b_scale))
-    return multiply(sums.values, scale) if y_scale is None else quantization.requantize(sums, scale, y_scale, y_zero_point)
+    return (
+        multiply(sums.values, scale)
+        if y_scale is None
+        else quantization.requantize(sums, scale, y_scale, y_zero_point)
+    )
 
 
 @quantized("MatMulIntegerToFloat", weights=("a", "b", "bias"))
 def matmul_integer_to_float(
-    a: Any, b: Any, a_scale: Array, b_scale: Array, a_zero_point: Any = None, b_zero_point: Any = None, bias: Any = None
+    a: Any,
+    b: Any,
+    a_scale: Array,
+    b_scale: Array,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+    bias: Any = None,
 ) -> Array:
     scale = multiply(quantization.along_rows(a_scale), along_columns(b_scale))
     y = multiply(matmul_integer(a, b, a_zero_point, b_zero_point).values, scale).astype(b_scale.dtype)
@@ -127,17 +162,33 @@ def matmul_integer_to_float(
 
 
 @quantized("DynamicQuantizeMatMul", weights=("b", "bias"))
-def dynamic_quantize_matmul(a: Array, b: Any, b_scale: Array, b_zero_point: Any = None, bias: Any = None) -> Array:
+def dynamic_quantize_matmul(
+    a: Array, b: Any, b_scale: Array, b_zero_point: Any = None, bias: Any = None
+) -> Array:
     codes, scale, zero_point = quantization.dynamic_quantize_linear(jnp.asarray(a))
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
 @quantized("DynamicQuantizeLSTM", weights=("w", "r", "b", "p"))
 def dynamic_quantize_lstm(
-    x: Array, w: Any, r: Any, b: Any, lengths: Any, h: Any, c: Any, p: Any, w_scale: Array, w_zero_point: Any, r_scale: Array, r_zero_point: Any, **options: Any
+    x: Array,
+    w: Any,
+    r: Any,
+    b: Any,
+    lengths: Any,
+    h: Any,
+    c: Any,
+    p: Any,
+    w_scale: Array,
+    w_zero_point: Any,
+    r_scale: Array,
+    r_zero_point: Any,
+    **options: Any,
 ) -> tuple[Array, ...]:
     def weights(codes: Any, *grid: Any) -> Array:
-        return from_codes(floats(codes), *(floats(g).reshape(codes.shape[0], 1, -1) for g in grid)).swapaxes(1, 2)
+        return from_codes(floats(codes), *(floats(g).reshape(codes.shape[0], 1, -1) for g in grid)).swapaxes(
+            1, 2
+        )
 
     def dot(activations: Array, weights: Array) -> Array:
         return _real(*quantization.dynamic_quantize_linear(activations)) @ weights
@@ -182,7 +233,9 @@ def matmul_nbits(
     return y if bias is None else y + bias
 
 
-def gathered_grid(data: Any, scale: Array, zero_point: Any, *, bits: int = 4, **_: Any) -> tuple[Array, Array]:
+def gathered_grid(
+    data: Any, scale: Array, zero_point: Any, *, bits: int = 4, **_: Any
+) -> tuple[Array, Array]:
     """GatherBlockQuantized's scales and zero points, both with an entry per block."""
     if data.dtype != np.uint8:
         return scale, floats(zero_point)
@@ -206,9 +259,13 @@ def gather_block_quantized(
     scale, zero_point = gathered_grid(data, data_scale, data_zero_point, bits=bits)
     codes = floats(Packing.of(bits).unpack(data) if data.dtype == np.uint8 else data)
     axis = axis_of("quantize_axis", quantize_axis, codes.ndim)
-    table = along_axis(from_codes, codes, scale, zero_point, axis=axis, block_size=block_size or codes.shape[axis])
+    table = along_axis(
+        from_codes, codes, scale, zero_point, axis=axis, block_size=block_size or codes.shape[axis]
+    )
     length, indices = table.shape[gather_axis], jnp.asarray(indices)
-    found = jnp.expand_dims((indices >= -length) & (indices < length), range(gather_axis % table.ndim - table.ndim + 1, 0))
+    found = jnp.expand_dims(
+        (indices >= -length) & (indices < length), range(gather_axis % table.ndim - table.ndim + 1, 0)
+    )
     return jnp.where(found, gather(table, indices, axis=gather_axis), 0).astype(data_scale.dtype)
 
 

@@ -1,5 +1,6 @@
 """Pooling."""
 
+import functools
 import math
 from typing import Any
 
@@ -15,10 +16,14 @@ from jaxq.importer.registry import op
 from jaxq.importer.values import check_size
 from jaxq.ops.arguments import Array
 from jaxq.ops.arithmetic import divide
-from jaxq.ops.windows import Window
+from jaxq.ops.windows import Window, taps_of
+
+_MOST_UNROLLED = 64  # taps that are summed one by one, in a known order
 
 
-def _windows(x: Array, kernel_shape: list[int], ceil_mode: int = 0, **geometry: Any) -> list[tuple[Window, int]]:
+def _windows(
+    x: Array, kernel_shape: list[int], ceil_mode: int = 0, **geometry: Any
+) -> list[tuple[Window, int]]:
     """Each axis's window, with the further padding that rounding the output size up takes."""
     rank = x.ndim - 2
     if not ceil_mode or geometry.get("auto_pad", "").startswith("SAME"):
@@ -43,18 +48,32 @@ def _reduce(x: Array, identity: Any, operation: Any, windows: list[Window]) -> A
     )
 
 
-def window_sum(x: Array, **geometry: Any) -> Array:
-    return _reduce(x, 0, lax.add, [w for w, _ in _windows(x, **geometry)])
+def window_sum(x: Array, columns_first: bool = False, **geometry: Any) -> Array:
+    windows = [w for w, _ in _windows(x, **geometry)]
+    if math.prod(w.taps for w in windows) > _MOST_UNROLLED:
+        return _reduce(x, 0, lax.add, windows)
+    taps, width = taps_of(x, windows, 2), windows[-1].taps
+    if columns_first:
+        taps = [functools.reduce(jnp.add, taps[column::width]) for column in range(width)]
+    return functools.reduce(jnp.add, taps)
 
 
 @op("AveragePool")
-def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
+def early_average_pool(x: Array, **options: Any) -> Array:
+    """An average of quantized values is often a tie, which the order of the sum breaks. This is ONNX Runtime's."""
+    return average_pool(x, columns_first=(options.get("strides") or [1])[-1] <= 2, **options)
+
+
+@op("AveragePool", since=19)
+def average_pool(
+    x: Array, *, count_include_pad: int = 0, columns_first: bool = False, **geometry: Any
+) -> Array:
     counts = np.ones((), int)
     for w, more in _windows(x, **geometry):
         positions = np.arange(w.count)[:, None] * w.stride + np.arange(0, w.span, w.dilation)
         low, high = (0, w.padded - more) if count_include_pad else (w.begin, w.begin + w.size)
         counts = np.multiply.outer(counts, ((positions >= low) & (positions < high)).sum(1))
-    total = window_sum(x.astype(jnp.promote_types(x.dtype, np.float32)), **geometry)
+    total = window_sum(x.astype(jnp.promote_types(x.dtype, np.float32)), columns_first, **geometry)
     return divide(total, counts.astype(total.dtype)).astype(x.dtype)
 
 
@@ -71,25 +90,40 @@ def max_pool(x: Array, *, storage_order: int = 0, context: Context, **geometry: 
 
     # JAX gives neither the positions of maxima nor the gradient of a dilated window.
     def patches(array: Array, fill: Any) -> Array:
-        array = ops.pad(array, [w.begin for w in windows] + [w.end for w in windows], "constant", fill, range(2, x.ndim))
+        array = ops.pad(
+            array, [w.begin for w in windows] + [w.end for w in windows], "constant", fill, range(2, x.ndim)
+        )
         strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
         columns = ops.unfold(array, [w.taps for w in windows], strides=strides, dilations=dilations)
         return columns.reshape(*x.shape[:2], math.prod(w.taps for w in windows), *(w.count for w in windows))
 
     positions = jnp.arange(x.size).reshape(x.shape)
     if storage_order:
-        positions = positions.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
+        positions = positions.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(
+            0, 1, *range(x.ndim - 1, 1, -1)
+        )
     candidates = patches(x, lowest)
     best = candidates.argmax(2, keepdims=True)
-    return tuple(jnp.take_along_axis(array, best, 2)[:, :, 0] for array in (candidates, patches(positions, -1)))
+    return tuple(
+        jnp.take_along_axis(array, best, 2)[:, :, 0] for array in (candidates, patches(positions, -1))
+    )
 
 
 @op("MaxUnpool", static=("output_shape",))
 def max_unpool(
-    x: Array, indices: Array, output_shape: Any = None, *, kernel_shape: list[int], pads: Any = None, strides: Any = None
+    x: Array,
+    indices: Array,
+    output_shape: Any = None,
+    *,
+    kernel_shape: list[int],
+    pads: Any = None,
+    strides: Any = None,
 ) -> Array:
     windows = sliding((2 ** (30 // len(kernel_shape)),) * len(kernel_shape), kernel_shape, strides, pads)
-    shape = [*x.shape[:2], *((n - 1) * w.stride + w.span - w.begin - w.end for n, w in zip(x.shape[2:], windows))]
+    shape = [
+        *x.shape[:2],
+        *((n - 1) * w.stride + w.span - w.begin - w.end for n, w in zip(x.shape[2:], windows)),
+    ]
     shape = output_shape or shape
     return jnp.zeros(check_size(shape), x.dtype).at[indices.ravel()].set(x.ravel()).reshape(shape)
 

@@ -21,10 +21,25 @@ quantizer = functools.partial(op, domain=QONNX, codes=True, elementwise=True)
 @quantizer("Quant")
 @quantizer("IntQuant")
 def int_quant(
-    x: Array, scale: Array, zero_point: Array, bit_width: Array, *, signed: int = 1, narrow: int = 0, rounding_mode: str = "ROUND", context: Context
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    bit_width: Array,
+    *,
+    signed: int = 1,
+    narrow: int = 0,
+    rounding_mode: str = "ROUND",
+    context: Context,
 ) -> Array:
     return ops.int_quant(
-        x, scale, zero_point, bit_width, signed=bool(signed), narrow=bool(narrow), rounding_mode=rounding_mode, clamp=context.clamp
+        x,
+        scale,
+        zero_point,
+        bit_width,
+        signed=bool(signed),
+        narrow=bool(narrow),
+        rounding_mode=rounding_mode,
+        clamp=context.clamp,
     )
 
 
@@ -75,15 +90,31 @@ def trunc(
     rounding_mode: str = "FLOOR",
 ) -> Array:
     """The number of inputs tells the versions apart, since files often import no opset for this domain."""
-    out_scale, bits = (None, scale_or_bit_width) if out_bit_width is None else (scale_or_bit_width, out_bit_width)
+    out_scale, bits = (
+        (None, scale_or_bit_width) if out_bit_width is None else (scale_or_bit_width, out_bit_width)
+    )
     return ops.trunc(
-        x, x_scale, zero_point, in_bit_width, bits, out_scale=out_scale, signed=bool(signed), narrow=bool(narrow), rounding_mode=rounding_mode
+        x,
+        x_scale,
+        zero_point,
+        in_bit_width,
+        bits,
+        out_scale=out_scale,
+        signed=bool(signed),
+        narrow=bool(narrow),
+        rounding_mode=rounding_mode,
     )
 
 
 @op("MultiThreshold", QONNX)
 def multi_threshold(
-    x: Array, thresholds: Array, *, out_dtype: str = "", out_scale: float = 1.0, out_bias: float = 0.0, data_layout: str = ""
+    x: Array,
+    thresholds: Array,
+    *,
+    out_dtype: str = "",
+    out_scale: float = 1.0,
+    out_bias: float = 0.0,
+    data_layout: str = "",
 ) -> Array:
     axis = data_layout.index("C") if "C" in data_layout else 1 if data_layout else None
     return ops.multi_threshold(x, thresholds, out_scale, out_bias, axis=axis)
@@ -113,9 +144,22 @@ def im2col(
 ) -> Array:
     if x.ndim != 4:
         raise JaxqError(f"it takes [N, H, W, C], not shape {x.shape}")
-    height, width = (w.count for w in layers.sliding(x.shape[1:3], kernel_size, stride, pad_amount, dilations))
-    columns = ops.unfold(jnp.moveaxis(x, 3, 1), kernel_size, strides=stride, pads=pad_amount, dilations=dilations, pad_value=pad_value)
-    return columns.reshape(len(x), x.shape[3], -1, height, width).transpose(0, 3, 4, 2, 1).reshape(len(x), height, width, -1)
+    height, width = (
+        w.count for w in layers.sliding(x.shape[1:3], kernel_size, stride, pad_amount, dilations)
+    )
+    columns = ops.unfold(
+        jnp.moveaxis(x, 3, 1),
+        kernel_size,
+        strides=stride,
+        pads=pad_amount,
+        dilations=dilations,
+        pad_value=pad_value,
+    )
+    return (
+        columns.reshape(len(x), x.shape[3], -1, height, width)
+        .transpose(0, 3, 4, 2, 1)
+        .reshape(len(x), height, width, -1)
+    )
 
 
 @op("XnorPopcountMatMul", QONNX, weights=("a", "b"))
@@ -143,4 +187,6 @@ def conv(x: Array, w: Array, b: Array | None = None, **geometry: Any) -> Array:
 @op("BatchNormalization", CHANNELS_LAST, weights=("gain", "bias"), whole_batch=True)
 @functools.wraps(normalization.batch_normalization)
 def batch_normalization(x: Array, *parameters: Array, **options: Any) -> Array:
-    return jnp.moveaxis(normalization.batch_normalization(jnp.moveaxis(x, -1, 1), *parameters, **options)[0], 1, -1)
+    return jnp.moveaxis(
+        normalization.batch_normalization(jnp.moveaxis(x, -1, 1), *parameters, **options)[0], 1, -1
+    )

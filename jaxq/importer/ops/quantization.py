@@ -53,10 +53,19 @@ def quantize_linear(
 @op("DequantizeLinear", MICROSOFT, codes=True)
 @op("DequantizeLinear", codes=True)
 def dequantize_linear(
-    x: Any, x_scale: Any, x_zero_point: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Any,
+    x_scale: Any,
+    x_zero_point: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Array:
     return ops.dequantize_linear(
-        *(x.values if isinstance(x, Codes) else x, floats(x_scale) if isinstance(x_scale, Codes) else x_scale),
+        *(
+            x.values if isinstance(x, Codes) else x,
+            floats(x_scale) if isinstance(x_scale, Codes) else x_scale,
+        ),
         _traced(x_zero_point),
         axis=axis,
         block_size=block_size,
@@ -70,13 +79,19 @@ def dynamic_quantize_linear(x: Array) -> tuple[Codes, Array, Array]:
     low, high = fixed.min(initial=0), fixed.max(initial=0)
     scale = nonzero(divide(high - low, 255.0))
     zero_point = to_codes(divide(-low, scale), 0, np.uint8)
-    codes = ops.quantize_linear(x, scale, zero_point, dtype=np.uint8, float_codes=True, clamp="straight_through")
+    codes = ops.quantize_linear(
+        x, scale, zero_point, dtype=np.uint8, float_codes=True, clamp="straight_through"
+    )
     return Codes(codes, np.dtype(np.uint8)), scale, zero_point.astype(np.uint8)
 
 
 def along_rows(parameter: Any) -> Array:
     """A scale or zero point of a product's left side, where a vector has an entry per row."""
-    return floats(parameter).reshape(-1, 1) if np.ndim(parameter) == 1 and parameter.shape[0] > 1 else along_columns(parameter)
+    return (
+        floats(parameter).reshape(-1, 1)
+        if np.ndim(parameter) == 1 and parameter.shape[0] > 1
+        else along_columns(parameter)
+    )
 
 
 def along_columns(parameter: Any) -> Array:
@@ -95,10 +110,14 @@ def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any =
 
 
 @op("ConvInteger", codes=True, weights=("w",))
-def conv_integer(x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **geometry: Any) -> Codes:
+def conv_integer(
+    x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **geometry: Any
+) -> Codes:
     x = floats(x) - floats(x_zero_point).reshape(())
     w = floats(w) - per_channel(floats(w_zero_point), w.ndim + 1)
-    return Codes.of(*(convolve(kernel, x, w, **geometry) for kernel in (products.integer_conv, products.conv)))
+    return Codes.of(
+        *(convolve(kernel, x, w, **geometry) for kernel in (products.integer_conv, products.conv))
+    )
 
 
 def add_bias(sums: Codes, bias: Any, shape: Callable[[Array], Array] = lambda x: x) -> Codes:
@@ -107,7 +126,9 @@ def add_bias(sums: Codes, bias: Any, shape: Callable[[Array], Array] = lambda x:
     return Codes.of(sums.exact + shape(plain(bias)), sums.values + shape(floats(bias)))
 
 
-def requantize(sums: Codes, scale: Array, y_scale: Any, y_zero_point: Any, arrange: Any = along_columns) -> Codes:
+def requantize(
+    sums: Codes, scale: Array, y_scale: Any, y_zero_point: Any, arrange: Any = along_columns
+) -> Codes:
     """Accumulators in units of `scale`, as codes. One multiplier, as in ONNX Runtime's integer kernels."""
     multiplier = fence(divide(jnp.asarray(scale), arrange(scale_of("y_scale", y_scale))))
     codes = to_codes(multiply(sums.values, multiplier), arrange(y_zero_point), y_zero_point.dtype)
@@ -116,10 +137,19 @@ def requantize(sums: Codes, scale: Array, y_scale: Any, y_zero_point: Any, arran
 
 @op("QLinearMatMul", codes=True, weights=("a", "b"))
 def qlinear_matmul(
-    a: Any, a_scale: Array, a_zero_point: Any, b: Any, b_scale: Array, b_zero_point: Any, y_scale: Array, y_zero_point: Any
+    a: Any,
+    a_scale: Array,
+    a_zero_point: Any,
+    b: Any,
+    b_scale: Array,
+    b_zero_point: Any,
+    y_scale: Array,
+    y_zero_point: Any,
 ) -> Codes:
     scale = multiply(along_rows(a_scale), along_columns(b_scale))
-    return requantize(matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_scale, y_zero_point, along_rows)
+    return requantize(
+        matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_scale, y_zero_point, along_rows
+    )
 
 
 @op("QLinearConv", codes=True, weights=("w", "bias"))
@@ -137,4 +167,6 @@ def qlinear_conv(
 ) -> Codes:
     sums = conv_integer(x, w, x_zero_point, w_zero_point, **geometry)
     sums = add_bias(sums, bias, lambda b: per_channel(b, x.ndim))
-    return requantize(sums, multiply(x_scale.reshape(()), per_channel(w_scale, x.ndim)), y_scale, y_zero_point)
+    return requantize(
+        sums, multiply(x_scale.reshape(()), per_channel(w_scale, x.ndim)), y_scale, y_zero_point
+    )

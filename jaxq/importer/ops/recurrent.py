@@ -38,7 +38,9 @@ def _activations(names: list[str], alphas: list[float], betas: list[float], clip
     for name in names:
         function = _ACTIVATIONS[choice("an activation", name.lower(), _ACTIVATIONS)]
         wanted = inspect.signature(function).parameters
-        functions.append(functools.partial(function, **{k: v.pop(0) for k, v in left.items() if v and k in wanted}))
+        functions.append(
+            functools.partial(function, **{k: v.pop(0) for k, v in left.items() if v and k in wanted})
+        )
 
     def clipped(function: Any) -> Any:
         return lambda x, limit=clip: function(x if limit is None else jnp.clip(x, -limit, limit))
@@ -84,11 +86,17 @@ def _recur(
 
         state = tuple(jnp.zeros((x.shape[1], size), x.dtype) if s is None else s[way] for s in initial)
         projected = project(way, x)
-        state, y = jax.lax.scan(step, state, (jnp.arange(len(x)), reverse(projected) if backwards[way] else projected))
+        state, y = jax.lax.scan(
+            step, state, (jnp.arange(len(x)), reverse(projected) if backwards[way] else projected)
+        )
         return reverse(y) if backwards[way] else y, *state
 
     y, *states = (jnp.stack(results) for results in zip(*map(run, range(len(backwards)))))
-    return (y.transpose(2, 1, 0, 3), *(s.swapaxes(0, 1) for s in states)) if layout else (y.swapaxes(0, 1), *states)
+    return (
+        (y.transpose(2, 1, 0, 3), *(s.swapaxes(0, 1) for s in states))
+        if layout
+        else (y.swapaxes(0, 1), *states)
+    )
 
 
 def _affine(w: Array, b: Array | None, half: int, dot: Any = None) -> Callable[..., Array]:
@@ -102,7 +110,9 @@ def _affine(w: Array, b: Array | None, half: int, dot: Any = None) -> Callable[.
 
 
 @op("RNN", since=7, weights=("w", "r", "b"))
-def rnn(x: Array, w: Array, r: Array, b: Any = None, lengths: Any = None, h: Any = None, **options: Any) -> State:
+def rnn(
+    x: Array, w: Array, r: Array, b: Any = None, lengths: Any = None, h: Any = None, **options: Any
+) -> State:
     def cell(way: int, projected: Array, state: State, functions: Any) -> State:
         return (functions[0](projected + _affine(r, b, 1)(way, state[0])),)
 
@@ -111,7 +121,15 @@ def rnn(x: Array, w: Array, r: Array, b: Any = None, lengths: Any = None, h: Any
 
 @op("GRU", since=7, weights=("w", "r", "b"))
 def gru(
-    x: Array, w: Array, r: Array, b: Any = None, lengths: Any = None, h: Any = None, *, linear_before_reset: int = 0, **options: Any
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Any = None,
+    lengths: Any = None,
+    h: Any = None,
+    *,
+    linear_before_reset: int = 0,
+    **options: Any,
 ) -> State:
     size, recur = r.shape[-1], _affine(r, b, 1)
     gates, rest = slice(2 * size), slice(2 * size, None)
@@ -151,4 +169,6 @@ def lstm(
         memory = (1 - write if input_forget else gate(forget, 2, memory)) * memory + write * g(candidate)
         return gate(show, 1, memory) * squash(memory, None), memory
 
-    return _recur(cell, _affine(w, b, 0, dot), ["Sigmoid", "Tanh", "Tanh"], x, lengths, [h, c], r.shape[-1], **options)
+    return _recur(
+        cell, _affine(w, b, 0, dot), ["Sigmoid", "Tanh", "Tanh"], x, lengths, [h, c], r.shape[-1], **options
+    )

@@ -28,7 +28,7 @@ def safe_root(x: Array, p: float) -> Array:
 
 
 def _mean(x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
-    total = x.sum(axis, np.float32 if is_float(x.dtype) and x.dtype.itemsize < 4 else None, keepdims=keepdims)
+    total = x.sum(axis, keepdims=keepdims)
     return div(total, np.array(math.prod(x.shape[a] for a in axis), total.dtype))
 
 
@@ -50,13 +50,16 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     def reduce(data: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
         if axes in (None, []):
             axes = [] if noop_with_empty_axes else list(range(data.ndim))
-        return function(data, axis=tuple(np.ravel(axes).tolist()), keepdims=bool(keepdims)).astype(data.dtype)
+        wide = data.astype(np.float32) if is_float(data.dtype) and data.dtype.itemsize < 4 else data
+        return function(wide, axis=tuple(np.ravel(axes).tolist()), keepdims=bool(keepdims)).astype(data.dtype)
 
     return reduce
 
 
 for _name, _function in _REDUCTIONS.items():
-    op(f"Reduce{_name}", static=("axes",), numpy=_name in ("Sum", "Prod", "Max", "Min"))(_reduction(_function))
+    op(f"Reduce{_name}", static=("axes",), numpy=_name in ("Sum", "Prod", "Max", "Min"))(
+        _reduction(_function)
+    )
 
 
 def _arg_extreme(name: str) -> Callable[..., Array]:
@@ -73,7 +76,9 @@ def _cumulative(name: str) -> Callable[..., Array]:
     def accumulate(x: Array, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Array:
         axis, direction = np.asarray(axis).item(), -1 if reverse else 1
         y = xp(x).moveaxis(x, axis, -1)[..., ::direction]
-        y = getattr(xp(x), name)(y, axis=-1, dtype=x.dtype, include_initial=bool(exclusive))[..., : y.shape[-1]]
+        y = getattr(xp(x), name)(y, axis=-1, dtype=x.dtype, include_initial=bool(exclusive))[
+            ..., : y.shape[-1]
+        ]
         return xp(x).moveaxis(y[..., ::direction], -1, axis)
 
     return accumulate
@@ -100,10 +105,18 @@ def _hardmax(x: Array, axis: int) -> Array:
     return jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=x.dtype, axis=axis)
 
 
+def _log_softmax(x: Array, axis: int) -> Array:
+    """With the largest term kept out of the sum, so that log-probabilities near 0 keep their digits."""
+    shifted, top = x - jax.lax.stop_gradient(x.max(axis, keepdims=True)), _hardmax(x, axis) > 0
+    return shifted - jnp.log1p(jnp.where(top, jnp.expm1(shifted), jnp.exp(shifted)).sum(axis, keepdims=True))
+
+
 def _register_softmax(op_type: str, function: Callable[[Array, int], Array]) -> None:
     @op(op_type, since=13)
     def along_axis(x: Array, *, axis: int = -1) -> Array:
-        return function(x.astype(jnp.promote_types(x.dtype, np.float32)), axis_of("axis", axis, x.ndim)).astype(x.dtype)
+        return function(
+            x.astype(jnp.promote_types(x.dtype, np.float32)), axis_of("axis", axis, x.ndim)
+        ).astype(x.dtype)
 
     @op(op_type)
     def from_axis_on(x: Array, *, axis: int = 1) -> Array:
@@ -112,5 +125,5 @@ def _register_softmax(op_type: str, function: Callable[[Array, int], Array]) -> 
 
 
 _register_softmax("Softmax", jax.nn.softmax)
-_register_softmax("LogSoftmax", jax.nn.log_softmax)
+_register_softmax("LogSoftmax", _log_softmax)
 _register_softmax("Hardmax", _hardmax)

@@ -38,7 +38,8 @@ def _sources(mode: str, size: int, new_size: int, scale: float, start: float, en
         "align_corners": at * (size - 1) / steps,
         "asymmetric": at / scale,
         "tf_half_pixel_for_nn": (at + 0.5) / scale,
-        "tf_crop_and_resize": (size - 1) * (start + (end - start) * (at / steps if new_size > 1 else at + 0.5)),
+        "tf_crop_and_resize": (size - 1)
+        * (start + (end - start) * (at / steps if new_size > 1 else at + 0.5)),
     }
     return formulas[choice("coordinate_transformation_mode", mode, formulas)]
 

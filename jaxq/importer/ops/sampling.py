@@ -37,7 +37,9 @@ def _terms(image: Array, positions: Sequence[Array], mode: str = "linear", fold:
 
 
 @op("GridSample")
-def grid_sample(x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros") -> Array:
+def grid_sample(
+    x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Array:
     mode = choice("mode", mode, ("nearest", "linear", "cubic", "bilinear", "bicubic")).removeprefix("bi")
     choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     margin = 0 if align_corners else 0.5
@@ -48,7 +50,10 @@ def grid_sample(x: Array, grid: Array, *, align_corners: int = 0, mode: str = "l
         return jnp.clip(at, 0, size - 1)
 
     def sample(image: Array, grid: Array) -> Array:
-        positions = [(at + 1) / 2 * (n - 1 + 2 * margin) - margin for at, n in zip(jnp.unstack(grid, axis=-1)[::-1], image.shape[1:])]
+        positions = [
+            (at + 1) / 2 * (n - 1 + 2 * margin) - margin
+            for at, n in zip(jnp.unstack(grid, axis=-1)[::-1], image.shape[1:])
+        ]
         if padding_mode != "zeros" and mode != "cubic":
             positions = list(map(fold, positions, image.shape[1:]))
         return sum(_terms(image, positions, mode, None if padding_mode == "zeros" else fold))
@@ -58,7 +63,16 @@ def grid_sample(x: Array, grid: Array, *, align_corners: int = 0, mode: str = "l
 
 @op("DeformConv", weights=("w", "b"))
 def deform_conv(
-    x: Array, w: Array, offset: Array, b: Any = None, mask: Any = None, *, group: int = 1, offset_group: int = 1, kernel_shape: Any = None, **geometry: Any
+    x: Array,
+    w: Array,
+    offset: Array,
+    b: Any = None,
+    mask: Any = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Any = None,
+    **geometry: Any,
 ) -> Array:
     windows = sliding(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
     n, rank, output = len(x), x.ndim - 2, offset.shape[2:]
@@ -91,18 +105,31 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Array:
     choice("mode", mode, ("avg", "max"))
-    centred = choice("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
+    centred = choice(
+        "coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel")
+    )
     corners = rois[:, ::-1] * spatial_scale - 0.5 * (centred == "half_pixel")
-    starts, extents, bins = corners[:, 2:], corners[:, :2] - corners[:, 2:], np.array([output_height, output_width])
+    starts, extents, bins = (
+        corners[:, 2:],
+        corners[:, :2] - corners[:, 2:],
+        np.array([output_height, output_width]),
+    )
     extents = extents if centred == "half_pixel" else jnp.maximum(extents, 1)
-    counts = np.full(extents.shape, sampling_ratio) if sampling_ratio else np.ceil(known("rois", extents) / bins).clip(1)
+    counts = (
+        np.full(extents.shape, sampling_ratio)
+        if sampling_ratio
+        else np.ceil(known("rois", extents) / bins).clip(1)
+    )
     most = counts.max(0, initial=1).astype(int)
 
     def pool(index: Array, start: Array, extent: Array, count: Array) -> Array:
         positions, used = [], True
         for axis, shape in enumerate([(-1, 1, most[0], 1), (1, -1, 1, most[1])]):
             within = np.tile(np.arange(most[axis]), (bins[axis], 1))
-            at = start[axis] + (np.arange(bins[axis])[:, None] + (within + 0.5) / count[axis]) * extent[axis] / bins[axis]
+            at = (
+                start[axis]
+                + (np.arange(bins[axis])[:, None] + (within + 0.5) / count[axis]) * extent[axis] / bins[axis]
+            )
             size = x.shape[2 + axis]
             used &= ((within < count[axis]) & (at >= -1) & (at <= size)).reshape(shape)
             positions.append(jnp.clip(at, 0, size - 1).reshape(shape))

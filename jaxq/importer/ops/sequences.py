@@ -53,7 +53,11 @@ def sequence_erase(sequence: list[Array], position: Any = None) -> list[Array]:
 def split_to_sequence(x: Array, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
     if split is None and not keepdims:
         return list(xp(x).moveaxis(x, axis, 0))
-    cuts = np.cumsum(split[:-1], dtype=int) if isinstance(split, list) else np.arange(split or 1, x.shape[axis], split or 1)
+    cuts = (
+        np.cumsum(split[:-1], dtype=int)
+        if isinstance(split, list)
+        else np.arange(split or 1, x.shape[axis], split or 1)
+    )
     return list(xp(x).split(x, cuts, axis))
 
 
