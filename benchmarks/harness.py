@@ -72,9 +72,7 @@ def measure(case):
     medians = {name: statistics.median(times[name] for times in rounds) for name in contenders}
     peer = min(case.peers, key=medians.get)
     ratios = [times[peer] / times["jaxq"] for times in rounds]
-    return Result(
-        case.name, medians["jaxq"], peer, medians[peer], ratios, first_call, first_calls[peer], case.note()
-    )
+    return Result(case.name, medians["jaxq"], peer, medians[peer], ratios, first_call, first_calls[peer], case.note())
 
 
 def report(title, results):

@@ -25,14 +25,10 @@ print(f"MiniLM, {size:.0f} MB: {seconds:.2f} s, peak memory up by {added:.0f} MB
 
 for nodes in (1_000, 10_000):
     layers = range(nodes // 4)
-    layer = (
-        "a{0} = MatMul(x{0}, w{0}) b{0} = Add(a{0}, c{0}) r{0} = Relu(b{0}) x{1} = finn.Quant(r{0}, s, z, n)"
-    )
+    layer = "a{0} = MatMul(x{0}, w{0}) b{0} = Add(a{0}, c{0}) r{0} = Relu(b{0}) x{1} = finn.Quant(r{0}, s, z, n)"
     body = " ".join(layer.format(i, i + 1) for i in layers)
     weights = {f"w{i}": normal(4, 4, seed=i) for i in layers} | {f"c{i}": normal(4, seed=i) for i in layers}
-    proto = parse(
-        f"(float[N, 4] x0) => (float[] x{len(layers)}) {{ {body} }}", s=0.1, z=0.0, n=4.0, **weights
-    )
+    proto = parse(f"(float[N, 4] x0) => (float[] x{len(layers)}) {{ {body} }}", s=0.1, z=0.0, n=4.0, **weights)
     start = time.perf_counter()
     model = from_onnx(proto)
     imported = time.perf_counter()

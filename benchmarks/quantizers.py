@@ -60,15 +60,10 @@ def torch_quantizers():
         return fp8.dequantize(codes[0], s)
 
     def learnable(x, s):
-        return torch._fake_quantize_learnable_per_channel_affine(
-            x, s[:, 0], torch.zeros(len(s)), 0, -8, 7, 1.0
-        )
+        return torch._fake_quantize_learnable_per_channel_affine(x, s[:, 0], torch.zeros(len(s)), 0, -8, 7, 1.0)
 
     eager = {"int_quant": lambda x, s: integer(s, zero, four, x), "float_quant": minifloat}
-    peers = {
-        name: {"Brevitas": f, "compiled Brevitas": torch.compile(f, dynamic=False)}
-        for name, f in eager.items()
-    }
+    peers = {name: {"Brevitas": f, "compiled Brevitas": torch.compile(f, dynamic=False)} for name, f in eager.items()}
     peers["int_quant"]["torch"] = learnable
     return peers
 
@@ -90,9 +85,7 @@ def with_gradients(rng):
             tensors = [torch.tensor(array, requires_grad=i < 2) for i, array in enumerate(arrays)]
             yield Case(
                 f"{name} {arrays[0].shape}",
-                functools.partial(
-                    jax.jit(functools.partial(ours, QUANTIZERS[name])), *map(jnp.asarray, arrays)
-                ),
+                functools.partial(jax.jit(functools.partial(ours, QUANTIZERS[name])), *map(jnp.asarray, arrays)),
                 {peer: functools.partial(theirs, quantizer, *tensors) for peer, quantizer in peers.items()},
                 tolerance=5e-3,  # torch multiplies by 1 / scale, which moves a few codes
                 compared=1 if name == "float_quant" else None,  # Brevitas has another slope for minifloats

@@ -23,9 +23,7 @@ class PreparedModel(onnx.backend.base.BackendRep):
         with jax.default_device(device):
             self._module = OnnxModule(model, frozen=True, **options)
         self._module.set_attributes(deterministic=None, use_running_average=None)
-        self._results = onnx.backend.base.namedtupledict(
-            "Outputs", [port.name for port in self._module.outputs]
-        )
+        self._results = onnx.backend.base.namedtupledict("Outputs", [port.name for port in self._module.outputs])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list of inputs, a dict of them or one array. Returns NumPy arrays of the declared types."""
@@ -74,10 +72,10 @@ def run_node(
     opset_version: int | None = None,
 ) -> tuple[Any, ...]:
     """Runs one node, by default at the newest opset."""
-    ports = (
+    given, wanted = (
         [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (node.input, node.output)
     )
     opset = onnx.helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ports), opset_imports=[opset])
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", given, wanted), opset_imports=[opset])
     return run_model(model, inputs, device)

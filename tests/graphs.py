@@ -40,9 +40,7 @@ def run_ort(model, *inputs):
     options.add_session_config_entry("session.x64quantprecision", "1")  # or sums may saturate without VNNI
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    return session.run(
-        None, {port.name: np.asarray(x) for port, x in zip(session.get_inputs(), inputs, strict=True)}
-    )
+    return session.run(None, {port.name: np.asarray(x) for port, x in zip(session.get_inputs(), inputs, strict=True)})
 
 
 def run_qonnx(model, *inputs):
@@ -56,9 +54,7 @@ def run_qonnx(model, *inputs):
     for port in wrapper.graph.output:
         port.type.tensor_type.ClearField("shape")
     wrapper = wrapper.transform(peer("qonnx.transformation.infer_shapes").InferShapes())
-    outputs = peer("qonnx.core.onnx_exec").execute_onnx(
-        wrapper, {p.name: np.asarray(x) for p, x in zip(ports, inputs)}
-    )
+    outputs = peer("qonnx.core.onnx_exec").execute_onnx(wrapper, {p.name: np.asarray(x) for p, x in zip(ports, inputs)})
     return [outputs[port.name] for port in wrapper.graph.output]
 
 
@@ -73,9 +69,7 @@ def assert_close(actual, expected, tolerance=1e-4, outliers=0.0):
         a, e = np.asarray(a).astype(float), np.asarray(e).astype(float)
         assert a.shape == e.shape
         wrong = ~(abs(a - e) <= tolerance * max(1, abs(e).max(initial=0)))
-        assert wrong.sum() <= outliers * wrong.size, (
-            f"{wrong.mean():.2%} differ, by up to {abs(a - e).max():g}"
-        )
+        assert wrong.sum() <= outliers * wrong.size, f"{wrong.mean():.2%} differ, by up to {abs(a - e).max():g}"
 
 
 def fine_tune(model, inputs, target, steps=20, rate=3e-3):

@@ -41,9 +41,7 @@ def resnet18(path):
                     f"{block}.bn2",
                     1,
                 )
-                x = (
-                    y + (unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if shrinks else x)
-                ).relu()
+                x = (y + (unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if shrinks else x)).relu()
             return functional.linear(
                 functional.adaptive_avg_pool2d(x, 1).flatten(1), tensors["fc.weight"], tensors["fc.bias"]
             )

@@ -77,7 +77,4 @@ def corpus(name):
 def read_case(path):
     """A stored case's inputs and outputs, by name."""
     with np.load(path) as arrays:
-        return [
-            {k.split(":", 1)[1]: v for k, v in arrays.items() if k.startswith(side)}
-            for side in ("in:", "out:")
-        ]
+        return [{k.split(":", 1)[1]: v for k, v in arrays.items() if k.startswith(side)} for side in ("in:", "out:")]

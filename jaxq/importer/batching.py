@@ -66,29 +66,21 @@ class Batch:
         elif axis is None and y.shape[:1] == (self.size,):
             axis = 0
         if axis is None or y.shape[axis] != self.size:
-            raise JaxqError(
-                f"the output {quoted(name)} has no batch axis, so the batch size must be {self.size}"
-            )
-        merged = jnp.moveaxis(y.value, 0, axis).reshape(
-            *y.shape[:axis], self.groups * self.size, *y.shape[axis + 1 :]
-        )
+            raise JaxqError(f"the output {quoted(name)} has no batch axis, so the batch size must be {self.size}")
+        merged = jnp.moveaxis(y.value, 0, axis).reshape(*y.shape[:axis], self.groups * self.size, *y.shape[axis + 1 :])
         return jax.lax.slice_in_dim(merged, 0, self.rows, axis=axis)
 
     def unpadded(self, x: Array) -> Array:
         """The real rows of what a `whole_batch` operator is given."""
         return x[: len(x) * self.rows // (self.groups * self.size)]
 
-    def apply(
-        self, node: Node, call: Callable[[list[Any]], tuple[Any, ...]], operands: Sequence[Any]
-    ) -> list[Any]:
+    def apply(self, node: Node, call: Callable[[list[Any]], tuple[Any, ...]], operands: Sequence[Any]) -> Sequence[Any]:
         grouped = {i: x for i, x in enumerate(operands) if isinstance(x, Grouped)}
         if operator_of(node).whole_batch and list(grouped) == [0] and grouped[0].shape:
             x = grouped[0]
             whole = x.value.reshape(self.groups * x.shape[0], *x.shape[1:])
             results = call([whole, *operands[1:]])
-            return [
-                Grouped(y.reshape(x.value.shape), x.stride) if y.shape == whole.shape else y for y in results
-            ]
+            return [Grouped(y.reshape(x.value.shape), x.stride) if y.shape == whole.shape else y for y in results]
 
         static: dict[int, Any] = {}
 
@@ -97,10 +89,10 @@ class Batch:
             static.update({i: y for i, y in enumerate(results) if is_static(y)})
             return [None if i in static else y for i, y in enumerate(results)]
 
-        results = jax.vmap(one_group)({i: x.value for i, x in grouped.items()})
+        mapped = jax.vmap(one_group)({i: x.value for i, x in grouped.items()})
         return [
             static[i] if i in static else Grouped(y, self._follow(node, operands, Grouped(y, None).shape))
-            for i, y in enumerate(results)
+            for i, y in enumerate(mapped)
         ]
 
     def _axis(self, x: Grouped) -> int | None:
@@ -108,9 +100,7 @@ class Batch:
         if self.size == 1 or not x.stride:
             return None
         for axis in range(len(x.shape)):
-            if math.prod(x.shape[axis + 1 :]) <= x.stride and x.stride * self.size <= math.prod(
-                x.shape[axis:]
-            ):
+            if math.prod(x.shape[axis + 1 :]) <= x.stride and x.stride * self.size <= math.prod(x.shape[axis:]):
                 return axis
         return None
 
@@ -135,9 +125,7 @@ class Batch:
             if moved < len(shape) and shape[moved] == x.shape[axis]:
                 strides.append(x.stride // math.prod(x.shape[axis + 1 :]) * math.prod(shape[moved + 1 :]))
         if mixes or len(set(strides)) > 1:
-            raise JaxqError(
-                f"it combines the rows of a batch, so the batch size must be the file's {self.size}"
-            )
+            raise JaxqError(f"it combines the rows of a batch, so the batch size must be the file's {self.size}")
         return strides[0] if strides else None
 
 
@@ -157,9 +145,7 @@ def _worked_axes(node: Node, operands: Sequence[Any], position: int, rank: int) 
         return [attributes.get("layout", 0)]
     if op_type.startswith(("Reduce", "Cum")):
         given = operands[1].ravel().tolist() if len(operands) > 1 and operands[1] is not None else None
-        return attributes.get("axes", given) or (
-            [] if attributes.get("noop_with_empty_axes") else list(range(rank))
-        )
+        return attributes.get("axes", given) or ([] if attributes.get("noop_with_empty_axes") else list(range(rank)))
     if op_type == "LayerNormalization":
         return list(range(attributes.get("axis", -1) % rank, rank))
     return [-2] if op_type == "Attention" else []

@@ -55,9 +55,7 @@ class Encoding:
             return to_codes(divide(weight, nonzero(fence(scale))), zero_point, self.grid, masked=masked)
 
         if self.block_size:
-            codes = along_axis(
-                quantize, weight, *self._line(tensors), axis=self.axis, block_size=self.block_size
-            )
+            codes = along_axis(quantize, weight, *self._line(tensors), axis=self.axis, block_size=self.block_size)
         else:
             codes = quantize(*widen(weight, *self._line(tensors)))
         if self.dtype == np.int32:
@@ -91,15 +89,10 @@ def decoder_of(use: Use, flow: Flow) -> Use | None:
     if use.node.op_type == "Cast":
         return use if use.node.attributes["to"] in (1, 10, 16) else None
     if use.node.op_type == "Add":
-        return (
-            use
-            if any(m.op_type in INTEGER_PRODUCTS for n in use.node.inputs if (m := flow.maker.get(n)))
-            else None
-        )
+        return use if any(m.op_type in INTEGER_PRODUCTS for n in use.node.inputs if (m := flow.maker.get(n))) else None
     return (
         use
-        if use.operator.codes
-        and (use.parameter in use.operator.weights or use.sibling(f"{use.parameter}_scale"))
+        if use.operator.codes and (use.parameter in use.operator.weights or use.sibling(f"{use.parameter}_scale"))
         else None
     )
 
@@ -112,9 +105,7 @@ def annotated_encoding(stored: np.ndarray, annotation: str) -> Encoding | None:
     return Encoding(stored.dtype, grid, unit=1 / max(float(abs(stored).max()), 1))
 
 
-def find_encoding(
-    use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]
-) -> Encoding:
+def find_encoding(use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]) -> Encoding:
     """The encoding of the codes that `use` reads. `decoder_of(use)` must exist."""
     stored, decoder = constants[use.tensor], decoder_of(use, flow)
     assert decoder is not None
@@ -124,9 +115,7 @@ def find_encoding(
     encoding = Encoding(stored.dtype, grid, packing=packing, count=count)
 
     found = _scale(decoder, flow, constants, codes.shape)
-    in_place = use == decoder or (
-        use.node.op_type in ("Clip", "Unpack") and use.node.outputs[0] == decoder.tensor
-    )
+    in_place = use == decoder or (use.node.op_type in ("Clip", "Unpack") and use.node.outputs[0] == decoder.tensor)
     if found is None or (not in_place and found[1].size > 1):
         # Without a scale that lines up, any unit gives the codes back. This one suits usual learning rates.
         known = found and float(abs(floats(constants[found[0]["scales"][-1]])).mean())

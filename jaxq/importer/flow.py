@@ -62,13 +62,9 @@ class Flow:
             if not self.constant.isdisjoint(node.outputs) or (data and self.stored.issuperset(data)):
                 self.stored.update(node.outputs)
             is_layer = (
-                operator.weights
-                or node.subgraphs
-                or (node.op_type == "Gather" and node.inputs[0] in self.stored)
+                operator.weights or node.subgraphs or (node.op_type == "Gather" and node.inputs[0] in self.stored)
             )
-            if node.op_type not in ("Shape", "Size") and (
-                is_layer or not self.learned.isdisjoint(node.reads)
-            ):
+            if node.op_type not in ("Shape", "Size") and (is_layer or not self.learned.isdisjoint(node.reads)):
                 self.learned.update(node.outputs)
 
     def source(self, tensor: str, through: Collection[str] = ()) -> Node | None:

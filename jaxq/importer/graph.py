@@ -21,9 +21,7 @@ class Port:
     shape: tuple[int | str | None, ...] | None = None
 
     def __str__(self) -> str:
-        sizes = (
-            ["..."] if self.shape is None else ["?" if size is None else repr(size) for size in self.shape]
-        )
+        sizes = ["..."] if self.shape is None else ["?" if size is None else repr(size) for size in self.shape]
         return f"{quoted(self.name)}: {self.dtype or 'any type'}[{', '.join(sizes)}]"
 
 
@@ -50,9 +48,7 @@ class Node:
     def __str__(self) -> str:
         if self.name:
             return f"node {quoted(self.name)}"
-        return (
-            f"the {quoted(self.op_type)[1:-1]} node that makes {quoted(next(filter(None, self.outputs), ''))}"
-        )
+        return f"the {quoted(self.op_type)[1:-1]} node that makes {quoted(next(filter(None, self.outputs), ''))}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

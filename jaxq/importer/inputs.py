@@ -37,9 +37,7 @@ def convert(port: Port, x: Any, downcast: bool, static: bool) -> Any:
     literal = not hasattr(x, "dtype") or getattr(x, "weak_type", False)
     x = x if isinstance(x, jax.Array) and not static else np.asarray(x)
     dtype = x.dtype if port.dtype is None else port.dtype
-    fits = _kind(x.dtype) == _kind(dtype) or (
-        literal and (_kind(x.dtype), _kind(dtype)) == ("integer", "float")
-    )
+    fits = _kind(x.dtype) == _kind(dtype) or (literal and (_kind(x.dtype), _kind(dtype)) == ("integer", "float"))
     if not fits or (port.shape is not None and x.ndim != len(port.shape)):
         raise JaxqError(f"expected the input {port}, but got {x.dtype}{list(x.shape)}")
     with blaming(f"input {quoted(port.name)}"):
@@ -50,13 +48,7 @@ def convert(port: Port, x: Any, downcast: bool, static: bool) -> Any:
 
 
 def _kind(dtype: Any) -> str:
-    return (
-        "float"
-        if arguments.is_float(dtype)
-        else "integer"
-        if jnp.issubdtype(dtype, jnp.integer)
-        else dtype.kind
-    )
+    return "float" if arguments.is_float(dtype) else "integer" if jnp.issubdtype(dtype, jnp.integer) else dtype.kind
 
 
 def find_batch(ports: Sequence[Port], inputs: Mapping[str, Array]) -> tuple[Batch | None, tuple[str, ...]]:
@@ -65,9 +57,7 @@ def find_batch(ports: Sequence[Port], inputs: Mapping[str, Array]) -> tuple[Batc
     for port in shaped:
         shape = inputs[port.name].shape
         differing = [
-            axis
-            for axis, size in enumerate(port.shape or ())
-            if isinstance(size, int) and size != shape[axis]
+            axis for axis, size in enumerate(port.shape or ()) if isinstance(size, int) and size != shape[axis]
         ]
         if differing == [0] and port.shape and port.shape[0] and shape[0] != 0:
             batches[port.name] = Batch(int(port.shape[0]), shape[0])
@@ -78,8 +68,6 @@ def find_batch(ports: Sequence[Port], inputs: Mapping[str, Array]) -> tuple[Batc
     batch = next(iter(batches.values()))
     rows = {port.name: inputs[port.name].shape[0] for port in shaped}
     if len(set(batches.values())) > 1 or (batch.size > 1 and batch.size in rows.values()):
-        raise JaxqError(
-            f"the inputs disagree on the batch size: {rows}; expected {'; '.join(map(str, ports))}"
-        )
+        raise JaxqError(f"the inputs disagree on the batch size: {rows}; expected {'; '.join(map(str, ports))}")
     open_ended = [port.name for port in shaped if port.shape and not isinstance(port.shape[0], int)]
     return batch, (*batches, *(name for name in open_ended if rows[name] == batch.rows))

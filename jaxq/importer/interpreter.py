@@ -115,9 +115,7 @@ class Interpreter:
             values.check_size(getattr(result, "shape", ()))
         return tuple(np.asarray(result) if isinstance(result, np.generic) else result for result in results)
 
-    def _evaluate(
-        self, node: Node, operator: Operator, call: Callable[..., Any], inputs: list[Any]
-    ) -> tuple[Any, ...]:
+    def _evaluate(self, node: Node, operator: Operator, call: Callable[..., Any], inputs: list[Any]) -> tuple[Any, ...]:
         """Calls an operator on static values, on dynamic ones, or on codes."""
         if node.subgraphs or any(isinstance(x, list) for x in inputs):
             return call(*map(plain, inputs))
@@ -129,12 +127,9 @@ class Interpreter:
                     return call(*inputs)
             if needed:
                 with jax.enable_x64(True), jax.ensure_compile_time_eval():
-                    return jax.tree.map(
-                        lambda x: x if arguments.is_traced(x) else np.asarray(x), call(*inputs)
-                    )
+                    return jax.tree.map(lambda x: x if arguments.is_traced(x) else np.asarray(x), call(*inputs))
             inputs = [
-                x if i or x is None or operator.codes else jnp.asarray(self.narrow(x))
-                for i, x in enumerate(inputs)
+                x if i or x is None or operator.codes else jnp.asarray(self.narrow(x)) for i, x in enumerate(inputs)
             ]
 
         if operator.codes:
@@ -145,9 +140,7 @@ class Interpreter:
         codes = [x for x, carry in zip(inputs, carries) if carry and isinstance(x, Codes)]
         if not codes:
             return call(*map(plain, inputs))
-        soft = call(
-            *(floats(x) if carry and x is not None else plain(x) for x, carry in zip(inputs, carries))
-        )
+        soft = call(*(floats(x) if carry and x is not None else plain(x) for x, carry in zip(inputs, carries)))
         if operator.moves and codes[0].dtype.itemsize < 4:
             return tuple(Codes(y, codes[0].dtype) if arguments.is_float(y.dtype) else y for y in soft)
         return tuple(map(Codes.of, call(*map(plain, inputs)), soft))

@@ -30,9 +30,7 @@ class _Scope(NamedTuple):
 class Lowering:
     """Lowers one model, or the body of one operator."""
 
-    def __init__(
-        self, functions: Iterable[onnx.FunctionProto] = (), path: pathlib.Path | None = None
-    ) -> None:
+    def __init__(self, functions: Iterable[onnx.FunctionProto] = (), path: pathlib.Path | None = None) -> None:
         self.constants: dict[str, np.ndarray] = {}
         self.origins: dict[str, str] = {}  # of constants that are an Identity of another
         self.opset_imports: dict[str, int] = {}
@@ -64,9 +62,7 @@ class Lowering:
         total = 0
         for node in nodes:
             if depth > MAX_DEPTH:
-                raise JaxqError(
-                    f"{_label(node)} lies in more than {MAX_DEPTH} levels of subgraphs and functions"
-                )
+                raise JaxqError(f"{_label(node)} lies in more than {MAX_DEPTH} levels of subgraphs and functions")
             if (function := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
                 if id(function) not in self._sizes:
                     self._sizes[id(function)] = self._count(function.node, depth + 1)
@@ -75,9 +71,7 @@ class Lowering:
         return total
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> Graph:
-        tensors = {t.name: t for t in graph.initializer} | {
-            t.values.name: t for t in graph.sparse_initializer
-        }
+        tensors = {t.name: t for t in graph.initializer} | {t.values.name: t for t in graph.sparse_initializer}
         inputs = [info for info in graph.input if scope.depth or info.name not in tensors]
         scope = self._declare([*(info.name for info in inputs), *tensors], graph.node, scope)
         for name, tensor in tensors.items():
@@ -86,9 +80,7 @@ class Lowering:
         for info in graph.output:
             if info.name not in scope.tensors:
                 raise JaxqError(f"nothing computes the output {quoted(info.name)}")
-        ports = (
-            tuple(read_port(i, scope.tensors[i.name]) for i in infos) for infos in (inputs, graph.output)
-        )
+        ports = (tuple(read_port(i, scope.tensors[i.name]) for i in infos) for infos in (inputs, graph.output))
         return Graph(nodes, *ports)
 
     def _declare(self, given: list[str], nodes: Iterable[onnx.NodeProto], scope: _Scope) -> _Scope:
@@ -111,19 +103,13 @@ class Lowering:
                 yield from self._unless_constant(self._node(proto, scope))
 
     def _inline(self, function: onnx.FunctionProto, call: onnx.NodeProto, outer: _Scope) -> Iterator[Node]:
-        if (
-            outer.depth > MAX_DEPTH
-            or len(call.input) > len(function.input)
-            or len(call.output) > len(function.output)
-        ):
+        if outer.depth > MAX_DEPTH or len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise JaxqError(f"{_label(call)} is nested too deeply, or has more tensors than its function")
         attributes = {a.name: a for a in (*function.attribute_proto, *_resolved(call, outer))}
         if unknown := attributes.keys() - {*function.attribute, *(a.name for a in function.attribute_proto)}:
             raise JaxqError(f"{_label(call)}: unknown attribute {quoted(min(unknown))}")
         given = dict.fromkeys(function.input, "")
-        given |= {
-            formal: outer.tensors[actual] for formal, actual in zip(function.input, call.input) if actual
-        }
+        given |= {formal: outer.tensors[actual] for formal, actual in zip(function.input, call.input) if actual}
         prefix = f"{outer.prefix}{call.name or call.op_type}/"[-120:]
         opsets = outer.opsets | self._opsets(function.opset_import)
         scope = self._declare([], function.node, _Scope(given, opsets, attributes, prefix, outer.depth + 1))
@@ -141,23 +127,22 @@ class Lowering:
         domain, resolved = canonical_domain(proto.domain), list(_resolved(proto, scope))
         if not domain and domain not in scope.opsets:
             raise JaxqError("the model names no ONNX opset: the file may be cut short")
-        if not all(
-            isinstance(text, str) for text in (proto.name, proto.op_type, domain, *(a.name for a in resolved))
-        ):
+        if not all(isinstance(text, str) for text in (proto.name, proto.op_type, domain, *(a.name for a in resolved))):
             raise JaxqError(f"{_label(proto)} has a name that is not UTF-8")
         attributes = {a.name: self._attribute(a, proto, scope) for a in resolved}
         if proto.op_type == "Loop" and isinstance(body := attributes.get("body"), Graph):
             attributes["body"] = _reading_invariants(body, proto, scope)
-        source = onnx.NodeProto(
-            op_type=proto.op_type, domain=proto.domain, doc_string=proto.doc_string or None
-        )
+        source = onnx.NodeProto(op_type=proto.op_type, domain=proto.domain, doc_string=proto.doc_string or None)
         source.metadata_props.extend(proto.metadata_props)
         if proto.op_type != "Constant":
             source.attribute.extend(a for a in resolved if a.type != a.GRAPH)
         return Node(
-            proto.name and scope.prefix + proto.name,
-            *(domain, proto.op_type, scope.opsets.get(domain, 1)),
-            *(tuple(name and scope.tensors[name] for name in names) for names in (proto.input, proto.output)),
+            name=proto.name and scope.prefix + proto.name,
+            domain=domain,
+            op_type=proto.op_type,
+            opset=scope.opsets.get(domain, 1),
+            inputs=tuple(name and scope.tensors[name] for name in proto.input),
+            outputs=tuple(name and scope.tensors[name] for name in proto.output),
             attributes=attributes,
             source=source.SerializeToString(),
             captures=captures_of(value for value in attributes.values() if isinstance(value, Graph)),
@@ -212,9 +197,7 @@ def _constant(node: Node) -> np.ndarray:
             return np.array(value, np.float32)
         case [("value_int" | "value_ints", int() | [] | [int(), *_] as value)]:
             return np.array(value, np.int64)
-    raise JaxqError(
-        f"{node}: a Constant needs one numeric value, but has the attributes {list(node.attributes)}"
-    )
+    raise JaxqError(f"{node}: a Constant needs one numeric value, but has the attributes {list(node.attributes)}")
 
 
 def _resolved(node: onnx.NodeProto, scope: _Scope) -> Iterator[onnx.AttributeProto]:

@@ -1,5 +1,6 @@
 """An imported model as a Flax module."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -53,9 +54,7 @@ class OnnxModule(nnx.Module):
         self.plan, variables = load(source, outputs=outputs, downcast=downcast, **options)
         self.weights = nnx.data({key: nnx.Param(value) for key, value in variables["weights"].items()})
         self.log_gains = nnx.data({key: nnx.Param(value) for key, value in variables["log_gains"].items()})
-        self.statistics = nnx.data(
-            {key: nnx.BatchStat(value) for key, value in variables["statistics"].items()}
-        )
+        self.statistics = nnx.data({key: nnx.BatchStat(value) for key, value in variables["statistics"].items()})
         self.frozen = nnx.data({key: Frozen(value) for key, value in variables["frozen"].items()})
         self.precision = precision
         # `train()` and `eval()` set these two. None, as in the backend, does what the file says.
@@ -81,16 +80,10 @@ class OnnxModule(nnx.Module):
     def onnx_names(self) -> dict[tuple[str, str], str]:
         """The file's name for the tensor behind each variable, by the variable's path."""
         plan = self.plan
-        return {
-            (kind, key): plan.sources[name]
-            for kind, keys in plan.tensors.items()
-            for key, name in keys.items()
-        }
+        return {(kind, key): plan.sources[name] for kind, keys in plan.tensors.items() for key, name in keys.items()}
 
     def variables(self) -> Variables:
-        return {
-            kind: {key: v.get_value() for key, v in getattr(self, kind).items()} for kind in self.plan.tensors
-        }
+        return {kind: {key: v.get_value() for key, v in getattr(self, kind).items()} for kind in self.plan.tensors}
 
     def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
         """For `nnx.view`.
@@ -114,8 +107,7 @@ class OnnxModule(nnx.Module):
             given = call_inputs.bind(self.inputs, inputs)
             static = [n for n, x in given.items() if n in plan.needed and _is_small_and_known(x)]
             given = {
-                p.name: call_inputs.convert(p, given[p.name], plan.downcast, p.name in static)
-                for p in self.inputs
+                p.name: call_inputs.convert(p, given[p.name], plan.downcast, p.name in static) for p in self.inputs
             }
             call = _Call(
                 plan,
@@ -126,11 +118,7 @@ class OnnxModule(nnx.Module):
                 dropout=None if self.deterministic is None else not self.deterministic,
                 precision=self.precision,
             )
-            key = (
-                self.rngs()
-                if self.rngs is not None and (self.always_random or not self.deterministic)
-                else None
-            )
+            key = self.rngs() if self.rngs is not None and (self.always_random or not self.deterministic) else None
             results, statistics = call(self.variables(), given, key)
         for name, value in statistics.items():
             self.statistics[name][...] = value
@@ -169,15 +157,13 @@ class _Call:
 
     def onnx_graph(self, variables: Variables, inputs: dict[str, Any], key: Array) -> Any:
         plan, batch = self.plan, self.batch
-        inputs = inputs | {
-            name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in self.static
-        }
+        inputs = inputs | {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in self.static}
         interpreter = plan.interpreter(
             batch=batch, batch_statistics=self.batch_statistics, dropout=self.dropout, key=key
         )
         if batch:
             inputs |= {name: batch.split(interpreter.narrow(inputs[name])) for name in self.batched}
-        with jax.default_matmul_precision(self.precision or jax.config.jax_default_matmul_precision):
+        with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
             results = interpreter.run(plan.graph.only(self.outputs), plan.stored_tensors(variables) | inputs)
 
         def finish(port: Port, y: Any) -> Any:

@@ -63,9 +63,7 @@ class Plan:
             for key, name in self.tensors[kind].items():
                 value = variables[kind][key]
                 tensors[name] = (
-                    value
-                    if name in self.encodings
-                    else value.astype(device_type(self.dtypes[name], self.downcast))
+                    value if name in self.encodings else value.astype(device_type(self.dtypes[name], self.downcast))
                 )
         for name, keys in self.gains.items():
             scale = jnp.asarray(arguments.as_float(name, tensors[name]))
@@ -85,9 +83,7 @@ class Plan:
         return Interpreter(self.needed, self.unmasked, unpacked, self.downcast, **options)
 
 
-def load(
-    source: Source, *, outputs: Sequence[str] | None, downcast: bool, **options: Any
-) -> tuple[Plan, Variables]:
+def load(source: Source, *, outputs: Sequence[str] | None, downcast: bool, **options: Any) -> tuple[Plan, Variables]:
     """Reads a model into a plan and the first values of its variables. `options` are those of `assign_roles`."""
     path = path_of(source)
     label = quoted(str(path))[1:-1] if path else "ONNX model"
@@ -122,9 +118,7 @@ def ports_named(graph: Graph, names: Sequence[str], declared: Mapping[str, Port]
 
 
 def _cut(graph: Graph, outputs: Sequence[str], skeleton: onnx.ModelProto) -> Graph:
-    declared = {
-        info.name: read_port(info, info.name) for info in skeleton.graph.value_info if info.name in outputs
-    }
+    declared = {info.name: read_port(info, info.name) for info in skeleton.graph.value_info if info.name in outputs}
     graph = graph.only(ports_named(graph, outputs, declared))
     read = {port.name for port in graph.outputs}.union(*(node.reads for node in graph.nodes))
     return dataclasses.replace(graph, inputs=tuple(port for port in graph.inputs if port.name in read))
@@ -149,9 +143,7 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
     frozen = [
         name
         for name, value in constants.items()
-        if value.size > _MOST_BAKED
-        and name not in trained
-        and (name not in needed or value.dtype.kind == "f")
+        if value.size > _MOST_BAKED and name not in trained and (name not in needed or value.dtype.kind == "f")
     ]
     kinds = {"weights": roles.weights, "log_gains": leaders, "statistics": roles.statistics, "frozen": frozen}
     tensors = {kind: _keyed(names) for kind, names in kinds.items()}
@@ -170,18 +162,12 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
                 value = _decoded(encodings[name], value, constants)
             value = arguments.as_array("it", value)
             # An optimizer's small updates would vanish in half precision.
-            return jnp.asarray(
-                value, None if kind == "frozen" else jnp.promote_types(value.dtype, np.float32)
-            )
+            return jnp.asarray(value, None if kind == "frozen" else jnp.promote_types(value.dtype, np.float32))
 
-    variables = {
-        kind: {key: first_value(kind, name) for key, name in keys.items()} for kind, keys in tensors.items()
-    }
+    variables = {kind: {key: first_value(kind, name) for key, name in keys.items()} for kind, keys in tensors.items()}
     for name in frozen:
         del constants[name]
-    gains = {
-        name: tuple(gain_keys[leader] for leader in group) for name, group in roles.gains.items() if group
-    }
+    gains = {name: tuple(gain_keys[leader] for leader in group) for name, group in roles.gains.items() if group}
     plan = Plan(
         label,
         graph,
@@ -210,10 +196,7 @@ def _keyed(names: Any) -> dict[str, str]:
     """Keys that are safe in a checkpoint's paths, and that no tool takes for a list index."""
     keys = Names()
     plain = {name: re.sub(r"[^A-Za-z0-9_.]+", "_", name).strip("_.") for name in names}
-    return {
-        keys.fresh(key if re.search("[A-Za-z]", key) else f"tensor_{key}"): name
-        for name, key in plain.items()
-    }
+    return {keys.fresh(key if re.search("[A-Za-z]", key) else f"tensor_{key}"): name for name, key in plain.items()}
 
 
 def _try_constant_nodes(graph: Graph, constants: Mapping[str, np.ndarray], interpreter: Interpreter) -> None:
@@ -233,8 +216,7 @@ def _fingerprint(plan: Plan) -> str:
     for node in plan.graph.walk():
         ports = [(subgraph.inputs, subgraph.outputs) for subgraph in node.subgraphs.values()]
         digest.update(
-            repr((node.name, node.opset, node.inputs, node.outputs, list(node.subgraphs), ports)).encode()
-            + node.source
+            repr((node.name, node.opset, node.inputs, node.outputs, list(node.subgraphs), ports)).encode() + node.source
         )
     for name, value in plan.constants.items():
         digest.update(repr((name, value.shape)).encode() + value.tobytes())

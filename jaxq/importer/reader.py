@@ -43,14 +43,10 @@ def _parse(data: bytes) -> onnx.ModelProto:
     try:
         return onnx.load_model_from_string(data)
     except DecodeError as error:
-        raise JaxqError(
-            f"the file is cut short, damaged, nested too deeply or no ONNX model ({error})"
-        ) from None
+        raise JaxqError(f"the file is cut short, damaged, nested too deeply or no ONNX model ({error})") from None
 
 
-def read_tensor(
-    tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str, path: pathlib.Path | None
-) -> np.ndarray:
+def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str, path: pathlib.Path | None) -> np.ndarray:
     try:
         check_size(tensor.dims)
         if isinstance(tensor, onnx.SparseTensorProto):
@@ -78,15 +74,11 @@ def _read_external(tensor: onnx.TensorProto, path: pathlib.Path | None) -> np.nd
     data = pathlib.Path(os.path.realpath(path.parent / location.replace("\\", "/")))
     # Download caches make both files links into one store, which then counts as the model's folder.
     linked_alike = path.is_symlink() and (path.parent / location).is_symlink() and ".." not in location
-    if not (
-        data.is_relative_to(path.parent.resolve()) or (linked_alike and data.parent == path.resolve().parent)
-    ):
+    if not (data.is_relative_to(path.parent.resolve()) or (linked_alike and data.parent == path.resolve().parent)):
         raise JaxqError(f"its external data {quoted(location)} lies outside the model's folder")
     if not data.is_file():
         raise JaxqError(f"its external data {quoted(location)} is missing")
-    resolved = onnx.TensorProto(
-        data_type=tensor.data_type, dims=tensor.dims, data_location=tensor.data_location
-    )
+    resolved = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, data_location=tensor.data_location)
     for key, value in (entries | {"location": data.name}).items():
         resolved.external_data.add(key=key, value=value)
     return _decode(resolved, str(data.parent))

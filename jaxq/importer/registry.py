@@ -136,9 +136,7 @@ def check_operators(graph: Graph) -> None:
     unsupported: dict[str, Node] = {}
     for node in graph.walk():
         if node.domain == "" and not 1 <= node.opset <= newest:
-            raise JaxqError(
-                f"the model uses opset {node.opset}, but the installed onnx defines 1 to {newest}"
-            )
+            raise JaxqError(f"the model uses opset {node.opset}, but the installed onnx defines 1 to {newest}")
         if find(node) is None:
             name = quoted(f"{node.domain}::{node.op_type}".removeprefix("::"))[1:-1]
             unsupported.setdefault(
@@ -156,28 +154,17 @@ def _check_node(node: Node, operator: Operator) -> None:
     parameters = operator.signature.parameters
     open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     for name in node.attributes:
-        if (
-            name == "context"
-            or (schema and name not in schema.attributes)
-            or not (open_ended or name in parameters)
-        ):
-            raise JaxqError(
-                f"{node}: unknown attribute {quoted(name)} for {node.op_type} at opset {node.opset}"
-            )
+        if name == "context" or (schema and name not in schema.attributes) or not (open_ended or name in parameters):
+            raise JaxqError(f"{node}: unknown attribute {quoted(name)} for {node.op_type} at opset {node.opset}")
     for formal, name in zip(schema.inputs if schema else (), node.inputs):
-        if (
-            not name
-            and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single
-            and node.op_type != "Resize"
-        ):
+        if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single and node.op_type != "Resize":
             raise JaxqError(f"{node}: its input {formal.name} is left out")
     if schema and node.attributes:
         for attribute in onnx.NodeProto.FromString(node.source).attribute:
-            if attribute.type != int(expected := schema.attributes[attribute.name].type):
+            expected: Any = schema.attributes[attribute.name].type
+            if attribute.type != int(expected):
                 raise JaxqError(f"{node}: attribute {quoted(attribute.name)} must be of type {expected.name}")
     try:
-        operator.signature.bind(
-            *node.inputs, **node.attributes, **{"context": None} if "context" in parameters else {}
-        )
+        operator.signature.bind(*node.inputs, **node.attributes, **{"context": None} if "context" in parameters else {})
     except TypeError as error:
         raise JaxqError(f"{node}: its inputs and attributes do not fit {node.op_type}: {error}") from None

@@ -72,11 +72,7 @@ def assign_roles(
 
     roles = {use: role(use) for uses in flow.uses.values() for use in uses if use.tensor in constants}
     outputs = [port.name for node in flow.nodes for g in node.subgraphs.values() for port in g.outputs]
-    kept = {
-        name: constants[name]
-        for name in (*outputs, *(port.name for port in graph.outputs))
-        if name in constants
-    }
+    kept = {name: constants[name] for name in (*outputs, *(port.name for port in graph.outputs)) if name in constants}
     names, sources = (
         Names([*constants, *flow.maker, *(port.name for port in graph.inputs)]),
         {name: name for name in kept},
@@ -118,14 +114,10 @@ def assign_roles(
         if len(group) == 1 and use.node.op_type != "Trunc"
     }
     gains = {
-        tensors[roles[use]]: tuple(leaders[g] for g in group if g in leaders)
-        for use, group in groups.items()
-        if group
+        tensors[roles[use]]: tuple(leaders[g] for g in group if g in leaders) for use, group in groups.items() if group
     }
     clamps = (node for node in flow.nodes if is_quantizer(node) or node.op_type == "Clip")
-    unmasked = frozenset(
-        () if train_scales else (node.outputs[0] for node in clamps if node.inputs[0] in flow.stored)
-    )
+    unmasked = frozenset(() if train_scales else (node.outputs[0] for node in clamps if node.inputs[0] in flow.stored))
     # A one-bit output is a decision. Masked, a model that is wrong with confidence would never learn.
     decisions = (flow.source(port.name) for port in graph.outputs if port.name in flow.learned)
     unmasked |= {node.outputs[0] for node in decisions if node and node.op_type == "BipolarQuant"}

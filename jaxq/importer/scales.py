@@ -21,9 +21,7 @@ def rescaling(flow: Flow, product: Node, constants: Mapping[str, np.ndarray]) ->
     def after(node: Node, op_type: str) -> list[Use]:
         return [use for use in flow.readers[node.outputs[0]] if use.node.op_type == op_type]
 
-    for cast in after(product, "Cast") or [
-        use for add in after(product, "Add") for use in after(add.node, "Cast")
-    ]:
+    for cast in after(product, "Cast") or [use for add in after(product, "Add") for use in after(add.node, "Cast")]:
         for use in after(cast.node, "Mul"):
             factor = flow.uses[use.node][1 - use.position]
             maker = flow.maker.get(factor.tensor)
@@ -51,9 +49,7 @@ class _Regions:
         for node, uses in flow.uses.items():
             for use in uses:
                 joined = use.parameter in use.operator.moves or (is_quantizer(node) and use.position == 0)
-                if joined or (
-                    node.op_type in ("Add", "Sum", "AveragePool") and use.tensor not in flow.constant
-                ):
+                if joined or (node.op_type in ("Add", "Sum", "AveragePool") and use.tensor not in flow.constant):
                     for output in node.outputs:
                         self._parents[self.of(output)] = self.of(use.tensor)
 
@@ -81,9 +77,7 @@ def learned_groups(flow: Flow, constants: Mapping[str, np.ndarray]) -> dict[Use,
     def scale_behind(tensor: str) -> Use | None:
         node = flow.source(tensor, through=("AveragePool", "GlobalAveragePool", "ReduceMean"))
         return (
-            next((use for use in flow.uses[node][::-1] if use in groups), None)
-            if node and is_quantizer(node)
-            else None
+            next((use for use in flow.uses[node][::-1] if use in groups), None) if node and is_quantizer(node) else None
         )
 
     followed: dict[Hashable, tuple[Hashable, ...]] = {}

@@ -23,9 +23,7 @@ _PRODUCTS = (
     "QLinearMatMul",
     *INTEGER_PRODUCTS,
 )
-_WEIGHT_NAME = re.compile(
-    r"(weight|bias|kernel|gamma|beta|embed(ding)?s?|token|\b[wb]_0)(_quantized)?(:0)?$", re.I
-)
+_WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta|embed(ding)?s?|token|\b[wb]_0)(_quantized)?(:0)?$", re.I)
 _BUFFER_NAME = re.compile(
     r"(^|[._/])(pe|mask|cos|sin|freqs?|mean|std|var|eps|anchors?|grid|strides?)(_[a-z]+)*(:0)?$", re.I
 )
@@ -50,9 +48,7 @@ class Weights:
         for node in reversed(flow.nodes):
             for use in flow.uses[node]:
                 if use.tensor in flow.stored:
-                    self._evidence[use.tensor] = max(
-                        self.evidence(use), self._evidence.get(use.tensor, Evidence.NONE)
-                    )
+                    self._evidence[use.tensor] = max(self.evidence(use), self._evidence.get(use.tensor, Evidence.NONE))
 
     def passes(self, use: Use) -> bool:
         """Whether the node's output is this input in another form."""
@@ -93,9 +89,7 @@ class Weights:
         if evidence == Evidence.BIAS_OR_TABLE:
             is_table = use.node.op_type == "Gather"
             return (
-                value.ndim > 1
-                if is_table
-                else value.ndim > 0 and not (is_uniform(value) and value.squeeze().ndim > 1)
+                value.ndim > 1 if is_table else value.ndim > 0 and not (is_uniform(value) and value.squeeze().ndim > 1)
             )
         if use.node.op_type == "Concat" or value.squeeze().ndim > 1:
             return evidence == Evidence.AFTER_LAYER and not is_uniform(value) and "Constant" not in name
@@ -110,6 +104,4 @@ def _is_mask(value: np.ndarray) -> bool:
     if value.dtype.kind != "f" or value.size == 0:
         return False
     low, high = value.min(), value.max()
-    return not -1e3 < low <= high < 1e30 or (
-        value.ndim > 1 and low < high and bool(np.isin(value, (0, 1)).all())
-    )
+    return not -1e3 < low <= high < 1e30 or (value.ndim > 1 and low < high and bool(np.isin(value, (0, 1)).all()))

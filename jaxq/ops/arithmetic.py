@@ -44,20 +44,25 @@ def nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def bits_of(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, bits_type(x.dtype))
+
+
 @jax.custom_jvp
 def divide(x: Array, y: Array) -> Array:
     """The correctly rounded quotient.
 
     XLA turns division by anything constant or broadcast into multiplication by the reciprocal, and
-    regroups chains of divisions. Swapping the operands where they are equal changes no quotient, but
-    makes both look like arbitrary full arrays, and still fuses into the surrounding loop. The barrier
-    and the position test keep that up when `x` is itself constant or broadcast.
+    regroups chains of divisions. Selects on a condition that is never true make both operands look like
+    arbitrary full arrays. XLA cannot see through the condition, but LLVM can, so that they cost nothing.
+    The barrier and the positions keep this up when `x` is itself constant or broadcast.
     """
     y = lax.optimization_barrier(jnp.asarray(y, x.dtype))
-    swap = x == y
-    if swap.ndim:
-        swap &= lax.iota(np.int32, swap.size).reshape(swap.shape) != 1
-    return jnp.where(swap, y, x) / jnp.where(swap, x, y)
+    shape = jnp.broadcast_shapes(x.shape, y.shape)
+    positions = lax.iota(bits_type(x.dtype), math.prod(shape)).reshape(shape)
+    never = (bits_of(x) | bits_of(y) | positions | 1) == 0
+    # The outer select is the quotient's only reader. With several, XLA would end its loop there.
+    return jnp.where(never, 0, jnp.where(never, y, x) / jnp.where(never, x, y))
 
 
 def _divide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -125,8 +130,7 @@ exp2.defjvps(lambda tangent, result, _x: tangent * result * math.log(2))
 def binade(x: Array) -> Array:
     """The largest power of two that is at most |x|, from the exponent bits. Has no gradient."""
     info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(x, bits_type(x.dtype))
-    return lax.bitcast_convert_type(bits & (2**info.nexp - 1 << info.nmant), x.dtype)
+    return lax.bitcast_convert_type(bits_of(x) & (2**info.nexp - 1 << info.nmant), x.dtype)
 
 
 @jax.custom_jvp

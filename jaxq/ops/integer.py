@@ -8,7 +8,7 @@ from jax import lax
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
 from jaxq.ops.arithmetic import (
-    bits_type,
+    bits_of,
     clip,
     divide,
     exp2,
@@ -20,7 +20,7 @@ from jaxq.ops.arithmetic import (
 )
 from jaxq.ops.grid import Clamp, is_masked, to_grid
 from jaxq.ops.kernel import kernel
-from jaxq.ops.rounding import mode_of, round_whole
+from jaxq.ops.rounding import mode_of, round_through, round_whole
 
 
 def int_range(bit_width: Array, signed: bool, narrow: bool) -> tuple[Array, Array]:
@@ -79,11 +79,12 @@ def int_quant(
 
 
 @kernel
-def _int_quant(
-    *arrays: Array, signed: bool, narrow: bool, mode: str, masked: bool, may_be_bipolar: bool
-) -> Array:
+def _int_quant(*arrays: Array, signed: bool, narrow: bool, mode: str, masked: bool, may_be_bipolar: bool) -> Array:
     x, scale, zero_point, bit_width = widen(*arrays[:4])
-    low, high = int_range(bit_width, signed, narrow)
+    # The bounds of a fractional width round like any other value.
+    low, high = (
+        round_through(b, "ROUND" if mode == "STOCHASTIC" else mode) for b in int_range(bit_width, signed, narrow)
+    )
     bipolar = None
     if may_be_bipolar:
         bipolar = bit_width == 1
@@ -92,7 +93,8 @@ def _int_quant(
 
     def snap(v: Array, low: Array, high: Array, bipolar: Array, key: Array) -> tuple[Array, Array]:
         v = jnp.broadcast_to(v, jnp.broadcast_shapes(v.shape, low.shape))
-        code, rounded = round_whole(clip(v, low, high), mode, key), round_whole(v, mode, key)
+        rounded = round_whole(v, mode, key)
+        code = clip(rounded, low, high)
         if bipolar is None:
             return code, rounded
         return jnp.where(bipolar, jnp.where(v >= 0, high, low), code), jnp.where(bipolar, v, rounded)
@@ -117,7 +119,7 @@ def bipolar_quant(x: Array, scale: Array, *, clamp: Clamp = "masked") -> jax.Arr
 def _bipolar_quant(*arrays: Array, masked: bool) -> Array:
     x, scale = widen(*arrays)
     # A float comparison would read a negative subnormal as zero.
-    bits = lax.bitcast_convert_type(x, bits_type(x.dtype))
+    bits = bits_of(x)
     positive = (x >= 0) & ((bits >= 0) | (bits == np.iinfo(bits.dtype).min))
     y = jnp.where(positive, scale, -scale)
     passed = jnp.where(abs(x) <= abs(scale), x, 0) if masked else x

@@ -106,7 +106,7 @@ def to_codes(x: Array, zero_point: Array, dtype: Any, *, saturate: bool = True, 
     """Rounds `x`, adds the zero point, and limits it to `dtype`. The result keeps the float type of `x`."""
     target = datatype(dtype)
     if isinstance(target, FloatType):
-        rounded = with_gradient_of(round_float(x, target.mantissa_bits, target.exponent_bias), x)
+        rounded = with_gradient_of(round_float(x, target.mantissa_bits, target.exponent_bias, small=True), x)
         overflow = "saturate" if saturate or not target.has_nan else "inf" if target.has_inf else "nan"
         codes = limit(rounded, target.max, overflow)
         codes = codes if target.has_nan else jnp.where(jnp.isnan(codes), -0.0, codes)
@@ -138,9 +138,7 @@ def dequantize_linear(
     x, scale = arguments.as_array("x", x), arguments.scale_of("scale", scale, some_zero=block_size > 0)
     zero_point = _zero_point(zero_point, stored if stored in CODE_TYPES.values() else None)
     dtype = np.dtype(scale.dtype if dtype is None else dtype)
-    return _dequantize_linear(
-        x, scale, zero_point, **_granularity(x, scale, zero_point, axis, block_size), dtype=dtype
-    )
+    return _dequantize_linear(x, scale, zero_point, **_granularity(x, scale, zero_point, axis, block_size), dtype=dtype)
 
 
 @kernel
@@ -185,9 +183,7 @@ def _granularity(x: Array, scale: Array, zero_point: Array, axis: int, block_siz
         expected = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
     if scale.shape != expected:
         blocks = f" in blocks of {block_size}" if block_size else ""
-        raise JaxqError(
-            f"scale has shape {scale.shape}, but axis {axis} of {x.shape}{blocks} needs {expected}"
-        )
+        raise JaxqError(f"scale has shape {scale.shape}, but axis {axis} of {x.shape}{blocks} needs {expected}")
     return {"axis": axis, "block_size": int(block_size)}
 
 

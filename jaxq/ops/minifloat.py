@@ -8,22 +8,37 @@ from jax import lax
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import bits_type, clip, power_of_two, widen
+from jaxq.ops.arithmetic import bits_of, clip, power_of_two, widen
 from jaxq.ops.grid import Clamp, is_masked, to_grid
 from jaxq.ops.kernel import kernel
 from jaxq.ops.rounding import mode_of, round_whole
 
 
 def round_float(
-    x: Array, mantissa_bits: Array, exponent_bias: Array, mode: str = "ROUND", key: Array | None = None
+    x: Array,
+    mantissa_bits: Array,
+    exponent_bias: Array,
+    mode: str = "ROUND",
+    key: Array | None = None,
+    small: bool = False,
 ) -> Array:
-    """Rounds to a format with subnormals and no largest exponent."""
-    info, ints = jnp.finfo(x.dtype), bits_type(x.dtype)
+    """Rounds to a format with subnormals and no largest exponent.
+
+    `small` promises at most 21 mantissa bits, and that what lies above 2 ** 100 will be clipped.
+    """
+    info = jnp.finfo(x.dtype)
     mantissa_bits, exponent_bias = jnp.asarray(mantissa_bits, x.dtype), jnp.asarray(exponent_bias, x.dtype)
     # Powers of two come from the exponent field, since log2 and exp2 are not exact.
     all_ones, one = 2**info.nexp - 1 << info.nmant, 1 << info.nmant
-    smallest = lax.bitcast_convert_type(power_of_two(1 - exponent_bias), ints)
-    field = jnp.clip(lax.bitcast_convert_type(x, ints) & all_ones, smallest, all_ones - one)
+    field, lowest = bits_of(x) & all_ones, bits_of(power_of_two(1 - exponent_bias))
+    if small and mode == "ROUND":
+        # The usual case, in half the operations: the last place of `large` is the step, so adding it rounds.
+        field = jnp.clip(field, lowest, all_ones - (info.nmant + 2) * one)
+        large = lax.bitcast_convert_type(
+            field + ((info.nmant - mantissa_bits).astype(field.dtype) * one + one // 2), x.dtype
+        )
+        return (x + large) - large
+    field = jnp.clip(field, lowest, all_ones - one)
     power, twice_inverse = (lax.bitcast_convert_type(bits, x.dtype) for bits in (field, all_ones - field))
     # Two factors each way, because the step itself may be subnormal, which XLA reads as zero.
     steps = round_whole(x * twice_inverse * power_of_two(mantissa_bits - 1), mode, key)
@@ -91,7 +106,17 @@ def float_quant(
     arguments.check_broadcast(**arrays)
     overflow = "saturate" if saturation else "inf" if has_inf else "nan"
     mode = mode_of(rounding_mode, key)
-    return _float_quant(*arrays.values(), key, mode=mode, overflow=overflow, masked=is_masked(clamp))
+    return _float_quant(
+        *arrays.values(), key, mode=mode, overflow=overflow, small=_is_small(arrays), masked=is_masked(clamp)
+    )
+
+
+def _is_small(arrays: dict[str, Array]) -> bool:
+    fields = [arrays[name] for name in ("exponent_bits", "mantissa_bits", "exponent_bias")]
+    if any(map(arguments.is_traced, fields)):
+        return False
+    exponent_bits, mantissa_bits, bias = map(np.asarray, fields)
+    return bool(mantissa_bits.max(initial=0) <= 21 and (2**exponent_bits - bias).max(initial=0) <= 100)
 
 
 def _whole(name: str, x: Array, low: int, high: int) -> Array:
@@ -100,14 +125,14 @@ def _whole(name: str, x: Array, low: int, high: int) -> Array:
 
 
 @kernel
-def _float_quant(*arrays: Array, mode: str, overflow: str, masked: bool) -> Array:
+def _float_quant(*arrays: Array, mode: str, overflow: str, small: bool, masked: bool) -> Array:
     x, scale, exponent_bits, mantissa_bits, bias, max_val = widen(*arrays[:6])
     largest_mantissa = 2 - power_of_two(-jnp.minimum(mantissa_bits, jnp.finfo(x.dtype).nmant))
     largest = largest_mantissa * power_of_two(power_of_two(exponent_bits) - 1 - bias)
     top = jnp.where(max_val <= largest, max_val, largest)
 
     def snap(v: Array, _low: Array, top: Array, mantissa_bits: Array, bias: Array, key: Array) -> Array:
-        rounded = round_float(v, mantissa_bits, bias, mode, key)
+        rounded = round_float(v, mantissa_bits, bias, mode, key, small)
         return limit(rounded, top, overflow), rounded
 
     y = to_grid(snap, masked, x, scale, jnp.zeros((), x.dtype), -top, top, mantissa_bits, bias, arrays[6])

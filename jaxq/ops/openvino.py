@@ -27,9 +27,7 @@ def fake_quantize(
         "output_low": output_low,
         "output_high": output_high,
     }
-    arrays = {"x": arguments.as_float("x", x)} | {
-        name: arguments.finite(name, b) for name, b in bounds.items()
-    }
+    arrays = {"x": arguments.as_float("x", x)} | {name: arguments.finite(name, b) for name, b in bounds.items()}
     arguments.check_broadcast(**arrays)
     (levels,) = arguments.integers("levels", levels, length=1, minimum=2)
     return _fake_quantize(*arrays.values(), steps=float(levels - 1))
@@ -39,6 +37,6 @@ def fake_quantize(
 def _fake_quantize(*arrays: Array, steps: float) -> Array:
     x, low, high, output_low, output_high = map(fence, widen(*arrays))
     below, above = x <= jnp.minimum(low, high), x > jnp.maximum(low, high)
-    level = round_through(multiply(fence(divide(x - low, nonzero(high - low))), steps))
-    y = multiply(fence(divide(level, steps)), output_high - output_low) + output_low
+    level = round_through(multiply(divide(x - low, nonzero(high - low)), steps))
+    y = multiply(divide(level, steps), output_high - output_low) + output_low
     return jnp.where(below, output_low, jnp.where(above, output_high, y)).astype(arrays[0].dtype)

@@ -37,8 +37,8 @@ def pad(
     """
     x = arguments.as_array("x", x)
     arguments.choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
-    chosen = range(x.ndim) if axes is None else arguments.integers("axes", axes)
-    chosen = [arguments.axis_of("an entry of axes", axis, x.ndim) for axis in chosen]
+    given = range(x.ndim) if axes is None else arguments.integers("axes", axes)
+    chosen = [arguments.axis_of("an entry of axes", axis, x.ndim) for axis in given]
     if len(set(chosen)) < len(chosen):
         raise JaxqError(f"axes names an axis twice: {chosen}")
     pads = arguments.integers("pads", pads, 2 * len(chosen))

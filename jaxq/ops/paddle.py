@@ -42,9 +42,7 @@ def quantize_linear(
     Array([   3., -127.], dtype=float32)
     """
     x, scale, options = _read(x, scale, bit_length, quant_axis, qmax, zero_point)
-    return _paddle_quantize(
-        x, scale, **options, round_type=arguments.choice("round_type", round_type, (0, 1))
-    )
+    return _paddle_quantize(x, scale, **options, round_type=arguments.choice("round_type", round_type, (0, 1)))
 
 
 @kernel
@@ -90,9 +88,7 @@ def _read(
     x: Array, scale: Array, bit_length: int, quant_axis: int, qmax: int | None, zero_point: Array
 ) -> tuple[Array, Array, dict[str, Any]]:
     x = arguments.as_float("x", x)
-    scale = arguments.require(
-        "scale", scale, lambda s: (s >= 0) & (s < float("inf")), "finite and not negative"
-    )
+    scale = arguments.require("scale", scale, lambda s: (s >= 0) & (s < float("inf")), "finite and not negative")
     arguments.require("zero_point", zero_point, lambda z: z == 0, "0")
     if quant_axis < -1:
         raise JaxqError(f"quant_axis must be an axis counted from 0, or -1 for one scale, not {quant_axis}")

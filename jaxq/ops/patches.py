@@ -54,13 +54,9 @@ def _unfold(x: Array, fill: Array, *, windows: tuple[Window, ...]) -> Array:
     x = pad_constant(x, fill, ((0, 0), (0, 0), *((w.begin, w.end) for w in windows)))
     for done, w in enumerate(reversed(windows), 1):
         starts = range(0, w.span, w.dilation)
-        taps = [
-            lax.slice_in_dim(x, i, i + (w.count - 1) * w.stride + 1, w.stride, x.ndim - done) for i in starts
-        ]
+        taps = [lax.slice_in_dim(x, i, i + (w.count - 1) * w.stride + 1, w.stride, x.ndim - done) for i in starts]
         x = jnp.stack(taps, 2)
-    return x.reshape(
-        batch, channels * math.prod(w.taps for w in windows), math.prod(w.count for w in windows)
-    )
+    return x.reshape(batch, channels * math.prod(w.taps for w in windows), math.prod(w.count for w in windows))
 
 
 def col2im(
@@ -77,9 +73,7 @@ def col2im(
     x = arguments.as_array("x", x)
     image = arguments.integers("image_shape", image_shape, minimum=1)
     if x.ndim != 3 or not image:
-        raise JaxqError(
-            f"x must have shape [N, C * K, L] and image_shape an entry, not {x.shape} and {image}"
-        )
+        raise JaxqError(f"x must have shape [N, C * K, L] and image_shape an entry, not {x.shape} and {image}")
     windows = windows_of(image, block_shape, strides, pads, dilations, "block_shape")
     taps, count = math.prod(w.taps for w in windows), math.prod(w.count for w in windows)
     block = "x".join(str(w.taps) for w in windows)
@@ -87,9 +81,7 @@ def col2im(
         raise JaxqError(f"the input has {x.shape[1]} rows, which is no multiple of the block_shape {block}")
     if x.shape[2] != count:
         size = "x".join(map(str, image))
-        raise JaxqError(
-            f"the input has {x.shape[2]} blocks, but a {size} image with {block} blocks has {count}"
-        )
+        raise JaxqError(f"the input has {x.shape[2]} blocks, but a {size} image with {block} blocks has {count}")
     return _col2im(x, windows=windows)
 
 

@@ -65,9 +65,5 @@ def taps_of(x: Array, windows: Sequence[Window], first_axis: int, fill: Array = 
     taps = [lax.pad(x, np.array(fill, x.dtype), [config.get(axis, (0, 0, 0)) for axis in range(x.ndim)])]
     for axis, w in zip(axes, windows):
         reach = (w.count - 1) * w.stride + 1
-        taps = [
-            lax.slice_in_dim(t, i, i + reach, w.stride, axis)
-            for t in taps
-            for i in range(0, w.span, w.dilation)
-        ]
+        taps = [lax.slice_in_dim(t, i, i + reach, w.stride, axis) for t in taps for i in range(0, w.span, w.dilation)]
     return taps

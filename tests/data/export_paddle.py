@@ -25,6 +25,4 @@ for name, (model, shape) in MODELS.items():
     with tempfile.TemporaryDirectory() as folder:
         paddle.jit.save(model, f"{folder}/model", [paddle.static.InputSpec(shape, name="x")])
         path = pathlib.Path(__file__).parent / f"exported/paddle2onnx_{name}.onnx"
-        paddle2onnx.export(
-            f"{folder}/model.json", f"{folder}/model.pdiparams", str(path), optimize_tool="None"
-        )
+        paddle2onnx.export(f"{folder}/model.json", f"{folder}/model.pdiparams", str(path), optimize_tool="None")

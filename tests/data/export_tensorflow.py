@@ -14,9 +14,7 @@ def cnn():
     x = keras.Input((12, 12, 3))
     y = layers.ReLU(6.0)(layers.BatchNormalization()(layers.Conv2D(6, 3, 2, "same")(x)))
     y = y + layers.DepthwiseConv2D(3, padding="same", activation="swish")(y)
-    y = layers.Conv2DTranspose(4, 3, 2, "same")(
-        layers.UpSampling2D(interpolation="bilinear")(layers.MaxPool2D()(y))
-    )
+    y = layers.Conv2DTranspose(4, 3, 2, "same")(layers.UpSampling2D(interpolation="bilinear")(layers.MaxPool2D()(y)))
     return keras.Model(x, layers.Dense(3, "softmax")(layers.GlobalAveragePooling2D()(y)))
 
 

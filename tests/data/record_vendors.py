@@ -44,9 +44,7 @@ def record_openvino():
     ranges = [(-1, 1, -1, 1, 3), (-0.73, 2.1, -3.3, 0.9, 256), (0.4, 0.4, -1, 1, 2), (1.5, -0.2, 0, 1, 16)]
     for *bounds, levels in ranges:
         bounds = np.array(bounds, f32)
-        x = with_neighbours(
-            bounds[0] + np.arange(-2, levels + 1, 0.5) / (levels - 1) * (bounds[1] - bounds[0])
-        )
+        x = with_neighbours(bounds[0] + np.arange(-2, levels + 1, 0.5) / (levels - 1) * (bounds[1] - bounds[0]))
         parameter = opset.parameter(x.shape, f32)
         node = opset.fake_quantize(parameter, *(opset.constant(bound) for bound in bounds), levels)
         y = openvino.Tensor(openvino.Type.f32, x.shape)
@@ -55,7 +53,5 @@ def record_openvino():
 
 
 cases = [*record_paddle(), *record_openvino()]
-arrays = {
-    f"{vendor}:{i}:{j}": array for i, (vendor, case) in enumerate(cases) for j, array in enumerate(case)
-}
+arrays = {f"{vendor}:{i}:{j}": array for i, (vendor, case) in enumerate(cases) for j, array in enumerate(case)}
 np.savez_compressed(pathlib.Path(__file__).with_name("vendors.npz"), **arrays)

@@ -53,6 +53,4 @@ if __name__ == "__main__":
         for seed in range(int(sys.argv[1])):
             print(folder.name, seed, flush=True)
             with contextlib.suppress(jaxq.JaxqError):
-                jax.eval_shape(
-                    jaxq.from_onnx(mutated(data, random.Random(seed)), train_scales=seed % 2), inputs
-                )
+                jax.eval_shape(jaxq.from_onnx(mutated(data, random.Random(seed)), train_scales=seed % 2), inputs)

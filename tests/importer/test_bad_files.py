@@ -45,8 +45,7 @@ def nested(depth):
 def doubling_functions(levels):
     bodies = ["y = Neg(x)", *(f"a = own.F{i}(x) y = own.F{i}(a)" for i in range(levels))]
     functions = [
-        f'<domain: "own", opset_import: ["" : 21]> F{i} (x) => (y) {{ {body} }}'
-        for i, body in enumerate(bodies)
+        f'<domain: "own", opset_import: ["" : 21]> F{i} (x) => (y) {{ {body} }}' for i, body in enumerate(bodies)
     ]
     return graph(f"y = own.F{levels}(x)", functions=" ".join(functions))
 
@@ -75,17 +74,13 @@ BAD = {
     'node "/BipolarQuant": scale "s" .* holds nan': graph("y = finn.BipolarQuant(x, s)", s=np.nan),
     'node "/Quant": bit_width "z" must be from 1': graph("y = finn.Quant(x, s, z, z)", s=1.0, z=0.0),
     'node "/Quant": rounding_mode': graph('y = finn.Quant<rounding_mode = "odd">(x, s, s, s)', s=1.0),
-    'node "/ConstantOfShape": a tensor .* over the limit': graph(
-        "c = ConstantOfShape(n) y = Add(x, c)", n=[10**6] * 2
-    ),
+    'node "/ConstantOfShape": a tensor .* over the limit': graph("c = ConstantOfShape(n) y = Add(x, c)", n=[10**6] * 2),
     'node "/Range": a tensor .* over the limit': graph("y = Range(z, n, o)", z=0, n=10**12, o=1),
     'node "/Tile": a tensor .* over the limit': graph("y = Tile(w, n)", n=[10**6] * 2),
     'node "/Pad": a tensor .* over the limit': graph('y = Pad<mode = "wrap">(w, n)', n=[10**6] * 4),
     "more than 24 levels": nested(27),
     "more than 500,000 nodes": doubling_functions(22),
-    r'unsupported operators: Foo \(node "/Foo"\), some::Bar \(node "/Bar"\)': graph(
-        "a = Foo(x) y = some.Bar(a)"
-    ),
+    r'unsupported operators: Foo \(node "/Foo"\), some::Bar \(node "/Bar"\)': graph("a = Foo(x) y = some.Bar(a)"),
     "uses opset 99": graph("y = Neg(x)", opset=99),
 }
 

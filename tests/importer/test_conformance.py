@@ -38,9 +38,7 @@ def in_scope(case):
     draws = case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name
     return (
         all(t.HasField("tensor_type") and t.tensor_type.elem_type != onnx.TensorProto.STRING for t in types)
-        and not any(
-            node.op_type in OUT_OF_SCOPE or node.domain.startswith("ai.onnx.") for node in nodes_of(graph)
-        )
+        and not any(node.op_type in OUT_OF_SCOPE or node.domain.startswith("ai.onnx.") for node in nodes_of(graph))
         and not draws
     )
 
@@ -57,9 +55,7 @@ def as_array(value):
 def check(case):
     prepared = jaxq.backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
-        for actual, expected in zip(
-            prepared.run(list(map(as_array, inputs))), map(as_array, outputs), strict=True
-        ):
+        for actual, expected in zip(prepared.run(list(map(as_array, inputs))), map(as_array, outputs), strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
             if expected.dtype.kind in "iub":
                 np.testing.assert_array_equal(actual, expected)

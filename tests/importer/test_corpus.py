@@ -40,6 +40,4 @@ def test_gradients(name):
 def test_fine_tuning_lowers_the_loss(name, train_scales):
     model = jaxq.from_onnx(corpus(name) / "model.onnx", train_scales)
     inputs, _ = read_case(max(corpus(name).glob("io*.npz")))
-    assert_trains(
-        model, inputs, **{"steps": 3, "rate": 1e-3} if name == "qonnx_espcn_subpixel" else {"steps": 40}
-    )
+    assert_trains(model, inputs, **{"steps": 3, "rate": 1e-3} if name == "qonnx_espcn_subpixel" else {"steps": 40})

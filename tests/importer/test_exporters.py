@@ -24,11 +24,7 @@ def test_tf2onnx_and_paddle2onnx(path):
         assert_close(jitted(model, x), run_ort(path, x))
     assert_trains(model, x, steps=5)
     read = {name for node in model.plan.graph.walk() if node.op_type != "Loop" for name in node.inputs}
-    assert not [
-        name
-        for name, c in model.plan.constants.items()
-        if name in read and c.dtype.kind == "f" and c.size > 4
-    ]
+    assert not [name for name, c in model.plan.constants.items() if name in read and c.dtype.kind == "f" and c.size > 4]
 
 
 def torch_models():
@@ -40,9 +36,7 @@ def torch_models():
             super().__init__()
             self.position = nn.Parameter(torch.randn(1, 9, 8))
             self.embed = nn.Linear(8, 8)
-            self.layers = nn.ModuleList(
-                nn.TransformerEncoderLayer(8, 2, 12, batch_first=True) for _ in range(2)
-            )
+            self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True) for _ in range(2))
             self.register_buffer("mask", torch.full((9, 9), -torch.inf).triu(1))
 
         def forward(self, x):
@@ -89,9 +83,7 @@ def test_torch(name, dynamo, tmp_path):
     torch, _ = peer("torch"), peer("onnxscript")
     torch.manual_seed(0)
     source, shape = torch_models()[name]
-    torch.onnx.export(
-        source.eval(), (torch.zeros(2, *shape),), tmp_path / "model.onnx", dynamo=dynamo, verbose=False
-    )
+    torch.onnx.export(source.eval(), (torch.zeros(2, *shape),), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
     model, x = jaxq.from_onnx(tmp_path / "model.onnx"), normal(5, *shape)
     assert_close(jitted(model, x), source(torch.tensor(x)).detach().numpy())
     assert_trains(model, x, steps=5)

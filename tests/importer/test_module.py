@@ -32,9 +32,7 @@ def shapes(variables):
 def test_merged_constants_come_apart_and_tied_weights_stay_tied():
     body = """a = MatMul(x, w) h = LayerNormalization(a, g, b) c = MatMul(h, w) g2 = Identity(g)
               n = LayerNormalization(c, g2, b) y = onnx.brevitas.Quant(n, g, b, four)"""
-    model = jaxq.from_onnx(
-        parse(f"(float[N, 3] x) => (float[] y) {{ {body} }}", w=normal(3, 3), four=4.0, **NORM)
-    )
+    model = jaxq.from_onnx(parse(f"(float[N, 3] x) => (float[] y) {{ {body} }}", w=normal(3, 3), four=4.0, **NORM))
     assert model.onnx_names == {
         ("weights", k): name for k, name in {"w": "w", "g": "g", "b": "b", "g2": "g2", "b_1": "b"}.items()
     }
@@ -91,9 +89,7 @@ def test_a_clipped_weight_keeps_its_gradient_unless_scales_are_learned(train_sca
 
 
 def test_half_precision_weights_train_in_float32():
-    proto = parse(
-        "(float16[N, 4] x) => (float16[] y) { y = MatMul(x, w) }", w=normal(4, 3).astype(np.float16)
-    )
+    proto = parse("(float16[N, 4] x) => (float16[] y) { y = MatMul(x, w) }", w=normal(4, 3).astype(np.float16))
     model, x = jaxq.from_onnx(proto), normal(5, 4).astype(np.float16)
     assert (model.weights["w"].dtype, model(x).dtype) == (np.float32, np.float16)
     assert_close(model(x), run_ort(proto, x), 1e-3)
@@ -176,9 +172,7 @@ def test_inside_a_linen_model():
     class Outer(linen.Module):
         @linen.compact
         def __call__(self, x):
-            return linen.Dense(1)(
-                nnx.bridge.to_linen(jaxq.from_onnx, mlp().SerializeToString(), name="body")(x)
-            )
+            return linen.Dense(1)(nnx.bridge.to_linen(jaxq.from_onnx, mlp().SerializeToString(), name="body")(x))
 
     x = normal(5, 4)
     variables = Outer().init(jax.random.key(0), x)
@@ -227,13 +221,9 @@ def test_untidy_files_are_no_error(tmp_path):
     proto, x = mlp(), normal(5, 4)
     expected = jaxq.from_onnx(proto)(x)
     proto.graph.node.reverse()
-    proto.graph.input.extend(
-        onnx.helper.make_empty_tensor_value_info(t.name) for t in proto.graph.initializer
-    )
+    proto.graph.input.extend(onnx.helper.make_empty_tensor_value_info(t.name) for t in proto.graph.initializer)
     proto.graph.input[0].type.tensor_type.ClearField("shape")
-    onnx.save(
-        proto, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0, location="weights.bin"
-    )
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0, location="weights.bin")
     assert_close(jaxq.from_onnx(tmp_path / "model.onnx")(x), expected, 0)
     (snapshot := tmp_path / "snapshot").mkdir()  # as a download cache lays files out
     for name in ("model.onnx", "weights.bin"):

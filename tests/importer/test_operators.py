@@ -103,9 +103,7 @@ def test_pooling_matches_onnx_runtime(pool, kernel, strides, dilations, flags):
     lists(1, 20),
 )
 def test_resize_matches_onnx_runtime(mode, transformation, nearest, sizes):
-    options = (
-        f'mode = "{mode}", coordinate_transformation_mode = "{transformation}", nearest_mode = "{nearest}"'
-    )
+    options = f'mode = "{mode}", coordinate_transformation_mode = "{transformation}", nearest_mode = "{nearest}"'
     model = on_image(f"y = Resize<{options}>(x, , , sizes)", sizes=[2, 4, *sizes])
     assert_close(jaxq.from_onnx(model)(IMAGE), run_ort(model, IMAGE), 1e-5)
 
@@ -237,9 +235,7 @@ def test_local_functions_are_inlined_and_their_weights_train():
 )
 def test_shapes_that_depend_on_data_work_eagerly_and_name_the_node_under_jit(body):
     proto, x = parse(f"(float[N] x) => (float[] y) {{ {body} }}", zero=0.0), normal(200).round()
-    next(
-        node for node in proto.graph.node if node.op_type in ("NonZero", "Unique", "Compress")
-    ).name = "varies"
+    next(node for node in proto.graph.node if node.op_type in ("NonZero", "Unique", "Compress")).name = "varies"
     model = jaxq.from_onnx(proto)
     assert_close(model(x), run_ort(proto, x))
     with pytest.raises(jaxq.JaxqError, match=r'node "varies".*outside jit'):
@@ -247,9 +243,7 @@ def test_shapes_that_depend_on_data_work_eagerly_and_name_the_node_under_jit(bod
 
 
 def test_shape_arithmetic_keeps_64_bits_through_any_operator():
-    body = (
-        "s = Shape(x) m = Min(s, huge) f = Cast<to = 11>(m) r = Relu(f) n = Cast<to = 7>(r) y = Reshape(x, n)"
-    )
+    body = "s = Shape(x) m = Min(s, huge) f = Cast<to = 11>(m) r = Relu(f) n = Cast<to = 7>(r) y = Reshape(x, n)"
     assert jitted(jaxq.from_onnx(on_image(body, huge=2**63 - 1)), IMAGE)[0].shape == IMAGE.shape
 
 
@@ -284,24 +278,18 @@ def test_qonnx_operators_under_all_domain_names(body):
     )
     expected = np.concatenate([run_qonnx(reference, row[None])[0] for row in x])
     for domain in (QONNX, "onnx.brevitas", "finn.custom_op.general", "finn"):
-        assert_close(
-            jaxq.from_onnx(on_image("y = " + body.format(q=domain), 13, **constants))(x), expected, 1e-6
-        )
+        assert_close(jaxq.from_onnx(on_image("y = " + body.format(q=domain), 13, **constants))(x), expected, 1e-6)
 
 
 def test_channels_last_batch_normalization():
     v = abs(normal(6))
-    model = on_image(
-        "y = qonnx.custom_op.channels_last.BatchNormalization<epsilon = 0.01>(x, v, v, v, v)", v=v
-    )
+    model = on_image("y = qonnx.custom_op.channels_last.BatchNormalization<epsilon = 0.01>(x, v, v, v, v)", v=v)
     assert_close(jaxq.from_onnx(model)(IMAGE), (IMAGE - v) / np.sqrt(v + 0.01) * v + v)
 
 
 def test_annotated_weights_stay_in_their_datatype():
     signs, x = normal(8, 3) > 0, (normal(16, 8) > 0).astype(np.float32)
-    proto = parse(
-        f"(float[N, 8] x) => (float[] y) {{ y = {QONNX}.XnorPopcountMatMul(x, w) }}", w=signs.astype(float)
-    )
+    proto = parse(f"(float[N, 8] x) => (float[] y) {{ y = {QONNX}.XnorPopcountMatMul(x, w) }}", w=signs.astype(float))
     pair = onnx.StringStringEntryProto(key="finn_datatype", value="BINARY")
     proto.graph.quantization_annotation.add(tensor_name="w", quant_parameter_tensor_names=[pair])
     model = jaxq.from_onnx(proto)

@@ -108,9 +108,7 @@ def test_static_quantization(settings, extra, tmp_path):
 @pytest.mark.parametrize(("build", "x", "count"), [(cnn, IMAGES[:2], 9), (language_model, TOKENS, 7)])
 def test_dynamic_quantization(build, x, count, per_channel, tmp_path):
     tools = peer("onnxruntime.quantization")
-    tools.quantize_dynamic(
-        build(), tmp_path / "q.onnx", per_channel=per_channel, weight_type=tools.QuantType.QUInt8
-    )
+    tools.quantize_dynamic(build(), tmp_path / "q.onnx", per_channel=per_channel, weight_type=tools.QuantType.QUInt8)
     assert len(check(onnx.load(tmp_path / "q.onnx"), x).weights) == count
 
 
@@ -201,8 +199,6 @@ def test_large_sums_and_biases_are_exact():
 
 def test_a_frozen_model_keeps_its_small_types():
     body = "d = DequantizeLinear(w, s) y = MatMul(x, d)"
-    proto = parse(
-        f"(float[N, 64] x) => (float[] y) {{ {body} }}", w=normal(64, 64).astype(ml_dtypes.int4), s=0.1
-    )
+    proto = parse(f"(float[N, 64] x) => (float[] y) {{ {body} }}", w=normal(64, 64).astype(ml_dtypes.int4), s=0.1)
     model = jaxq.from_onnx(proto, frozen=True)
     assert (model.weights, model.frozen["w"].dtype) == ({}, ml_dtypes.int4)

@@ -30,6 +30,7 @@ def test_division_of_a_filled_array(shape):
 
 def test_product_is_rounded_before_a_sum():
     assert_same(jax.jit(lambda x, y, z: multiply(x, y) + z)(X, Y, Z), X * Y + Z)
+    assert_same(jax.jit(lambda x, y: multiply(x, y) + 3.3)(X, Y), X * Y + np.float32(3.3))
 
 
 def test_whole_powers_of_two():

@@ -44,9 +44,7 @@ def test_boundaries_match_qonnx_in_every_context(mode):
     assert_exact_everywhere(lambda x, s: jaxq.quant(x, s, 3, 8, rounding_mode=mode), x, scale, expected)
 
 
-@given(
-    st.floats(2**-20, 2**10, width=32), st.integers(-4, 4), st.integers(1, 9), st.booleans(), st.booleans()
-)
+@given(st.floats(2**-20, 2**10, width=32), st.integers(-4, 4), st.integers(1, 9), st.booleans(), st.booleans())
 def test_formats_match_qonnx(scale, zero_point, bits, signed, narrow):
     reference = peer("qonnx.custom_op.general.intquant").int_quant
     x = np.resize([np.nan, np.inf, -np.inf, *boundaries(scale, zero_point)], 2803).astype(f32)
@@ -71,9 +69,7 @@ def test_values_and_gradients_match_brevitas(signed, clamp):
     arrays = (x, np.array([[0.5], [0.3], [0.11], [1.7]], f32), np.ones((4, 1), f32), np.array(4, f32))
     tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
     limiter = clamps.TensorClamp() if clamp == "masked" else clamps.TensorClampSte()
-    expected = core.IntQuant(False, signed, torch.nn.Identity(), tensor_clamp_impl=limiter)(
-        *tensors[1:], tensors[0]
-    )
+    expected = core.IntQuant(False, signed, torch.nn.Identity(), tensor_clamp_impl=limiter)(*tensors[1:], tensors[0])
     expected.backward(torch.tensor(cotangent))
 
     y, pullback = jax.vjp(jax.jit(lambda *a: jaxq.int_quant(*a, signed=signed, clamp=clamp)), *arrays)
@@ -88,9 +84,7 @@ def test_gradients_match_torch():
     arrays = (x, np.array([0.5, 0.25, 2], f32), np.array([0, 2, -2], f32))
     tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
     torch._fake_quantize_learnable_per_channel_affine(*tensors, 0, -8, 7, 1.0).sum().backward()
-    gradients = jax.grad(lambda x, s, z: jaxq.int_quant(x, s[:, None], z[:, None], 4).sum(), (0, 1, 2))(
-        *arrays
-    )
+    gradients = jax.grad(lambda x, s, z: jaxq.int_quant(x, s[:, None], z[:, None], 4).sum(), (0, 1, 2))(*arrays)
     for gradient, tensor in zip(gradients, tensors):
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-5, atol=1e-5)
 

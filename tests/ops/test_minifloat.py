@@ -87,9 +87,7 @@ def test_edge_cases():
     x = np.array([464, 465, -np.inf, np.nan], f32)
     assert_same(jaxq.float_quant(x, 1, 4, 3, 7, 448), [448, 448, -448, np.nan])
     assert_same(jaxq.float_quant(x, 1, 4, 3, 7, 448, saturation=False, has_nan=True), [448, *[np.nan] * 3])
-    assert_same(
-        jaxq.float_quant(x, 1, 4, 3, 7, 448, saturation=False, has_inf=True), [448, np.inf, -np.inf, np.nan]
-    )
+    assert_same(jaxq.float_quant(x, 1, 4, 3, 7, 448, saturation=False, has_inf=True), [448, np.inf, -np.inf, np.nan])
     wide = np.random.default_rng(0).normal(size=100).astype(f32)
     assert_same(jaxq.float_quant(wide, 1, 11, 52), wide)
 

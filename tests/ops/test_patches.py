@@ -23,9 +23,7 @@ def test_pad_crops_and_then_matches_numpy(data, mode, dtype):
     x = np.random.default_rng(0).integers(-3, 9, shape).astype(dtype)
     expected = x[tuple(slice(max(-b, 0), n + min(e, 0)) for n, (b, e) in zip(shape, widths))]
     if shape:
-        expected = np.pad(
-            expected, np.maximum(widths, 0), mode, **{"constant_values": 1} if mode == "constant" else {}
-        )
+        expected = np.pad(expected, np.maximum(widths, 0), mode, **{"constant_values": 1} if mode == "constant" else {})
     y = jaxq.pad(x, [w[side] for side in (0, 1) for w in widths], mode, 1)
     assert y.dtype == dtype
     assert_same(y, expected)
@@ -53,9 +51,7 @@ def test_pad_with_axes_and_a_traced_fill():
     def padded(fill):
         return jaxq.pad(jnp.ones((2, 3)), [1, 0, 2, 1], constant_value=fill, axes=[-1, 0])
 
-    assert_same(
-        jax.jit(padded)(np.array([5.0])), np.pad(np.ones((2, 3)), [(0, 1), (1, 2)], constant_values=5)
-    )
+    assert_same(jax.jit(padded)(np.array([5.0])), np.pad(np.ones((2, 3)), [(0, 1), (1, 2)], constant_values=5))
     assert jax.grad(lambda fill: padded(fill).sum())(5.0) == 12
 
 
@@ -83,13 +79,8 @@ def geometries(draw):
 def unfold_by_loops(x, kernel, strides, dilations, pads, fill):
     x = np.pad(x, [(0, 0), (0, 0), *np.reshape(pads, (2, -1)).T], constant_values=fill)
     spans = [d * (k - 1) + 1 for k, d in zip(kernel, dilations)]
-    corners = itertools.product(
-        *(range(0, n - span + 1, s) for n, span, s in zip(x.shape[2:], spans, strides))
-    )
-    windows = [
-        x[:, :, *(slice(c, c + span, d) for c, span, d in zip(corner, spans, dilations))]
-        for corner in corners
-    ]
+    corners = itertools.product(*(range(0, n - span + 1, s) for n, span, s in zip(x.shape[2:], spans, strides)))
+    windows = [x[:, :, *(slice(c, c + span, d) for c, span, d in zip(corner, spans, dilations))] for corner in corners]
     return np.stack([window.reshape(len(x), -1) for window in windows], -1)
 
 

@@ -35,9 +35,9 @@ def _convert(x: Any, dtype: np.dtype[Any], saturate: int, round_mode: str, conte
             return Codes.of(x.values.astype(dtype), x.values)
         x = x.values if is_float(dtype) and dtype.itemsize < 8 else plain(x)
     if dtype == ml_dtypes.float8_e8m0fnu:
-        return _to_power_of_two(*widen(x), saturate, round_mode).astype(dtype)
+        return _to_power_of_two(widen(x)[0], saturate, round_mode).astype(dtype)
     if is_float(dtype) and dtype in CODE_TYPES.values():
-        return Codes(to_codes(*widen(x), 0, dtype, saturate=bool(saturate)).astype(np.float32), dtype)
+        return Codes(to_codes(widen(x)[0], 0, dtype, saturate=bool(saturate)).astype(np.float32), dtype)
     if dtype.kind == "V" and not is_float(dtype):  # 2 and 4 bits wrap around, like wider integers
         bits, low = datatype(dtype).bits, int(datatype(dtype).min)
         if is_float(x.dtype):  # out of range is undefined, and 0 in ONNX's reference
@@ -55,16 +55,12 @@ def _to_power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     # The lowest value, 2 ** -127, is subnormal in float32, so build the result from bits.
     field = lax.bitcast_convert_type(y.astype(np.float32), np.uint32) >> 23
     field = jnp.minimum(field, 254) if saturate else jnp.where(field == 0, 255, field)
-    return lax.bitcast_convert_type(
-        jnp.where(jnp.isnan(x), 255, field).astype(np.uint8), ml_dtypes.float8_e8m0fnu
-    )
+    return lax.bitcast_convert_type(jnp.where(jnp.isnan(x), 255, field).astype(np.uint8), ml_dtypes.float8_e8m0fnu)
 
 
 @op("BitCast", numpy=True)
 def bit_cast(x: Array, *, to: int) -> Array:
     dtype = dtype_of(to)
     if dtype.itemsize != x.dtype.itemsize:
-        raise JaxqError(
-            f"it reads {x.dtype} as {dtype}, which has another width; 64-bit types need JAX_ENABLE_X64=1"
-        )
+        raise JaxqError(f"it reads {x.dtype} as {dtype}, which has another width; 64-bit types need JAX_ENABLE_X64=1")
     return x.view(dtype)

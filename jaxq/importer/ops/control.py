@@ -110,9 +110,7 @@ def _traced_loop(trips: Array, condition: Any, state: tuple[Any, ...], body: Bod
         carry, scanned = lax.scan(lambda carry, _: step(carry), carry, length=int(trips))
         return (*carry[2:], *scanned)
     if not is_traced(trips) and trips <= MAX_STEPPED:  # a bound keeps the loop differentiable
-        return lax.fori_loop(
-            0, int(trips), lambda _, c: lax.cond(c[1], lambda: step(c)[0], lambda: c), carry
-        )[2:]
+        return lax.fori_loop(0, int(trips), lambda _, c: lax.cond(c[1], lambda: step(c)[0], lambda: c), carry)[2:]
     return lax.while_loop(lambda c: c[1] & (c[0] < trips.reshape(())), lambda c: step(c)[0], carry)[2:]
 
 
@@ -122,9 +120,7 @@ def _stepped_loop(trips: Array, condition: Any, state: Any, body: Body) -> tuple
         if condition is not None and not known("the condition", going).item():
             break
         if iteration == MAX_STEPPED:
-            raise JaxqError(
-                f"the loop has to be unrolled, and runs over the limit of {MAX_STEPPED:,} iterations"
-            )
+            raise JaxqError(f"the loop has to be unrolled, and runs over the limit of {MAX_STEPPED:,} iterations")
         results = body(np.array(iteration), going, *state)
         going, state = results[0], results[1:carried]
         rows.append(results[carried:])
@@ -166,8 +162,6 @@ def scan(
 @op("Scan", since=8)
 def batched_scan(lengths: Any, *inputs: Array, body: Body, num_scan_inputs: int, directions: Any = ()) -> Any:
     if lengths is not None:
-        raise JaxqError(
-            "sequence_lens of Scan at opset 8 is not supported; convert the model to opset 9 or later"
-        )
+        raise JaxqError("sequence_lens of Scan at opset 8 is not supported; convert the model to opset 9 or later")
     options = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
     return jax.vmap(lambda *row: scan(*row, **options))(*inputs)  # type: ignore[arg-type]

@@ -90,9 +90,7 @@ def power(x: Array, y: Array) -> Array:
     if not is_static(x) and is_static(y) and y.ndim == 0 and y in range(9):
         return x ** int(y)  # exact, and with a finite gradient at 0
     if not is_float(x.dtype) and is_float(y.dtype):
-        return (
-            xp(x, y).power(x.astype(float), y).round(4).astype(x.dtype)
-        )  # 3 ** 2.0 may come out as 8.999999
+        return xp(x, y).power(x.astype(float), y).round(4).astype(x.dtype)  # 3 ** 2.0 may come out as 8.999999
     return xp(x, y).power(x, y.astype(x.dtype))
 
 

@@ -41,9 +41,7 @@ Types = tuple[tuple[np.dtype[Any], tuple[int, ...]] | None, ...]
 
 
 @functools.lru_cache(256)
-def _body(
-    source: bytes, opset: int, types: Types, outputs: tuple[bool, ...]
-) -> tuple[Graph, dict[str, np.ndarray]]:
+def _body(source: bytes, opset: int, types: Types, outputs: tuple[bool, ...]) -> tuple[Graph, dict[str, np.ndarray]]:
     call = onnx.NodeProto.FromString(source)
     call.input.extend(f"input_{i}" if given else "" for i, given in enumerate(types))
     call.output.extend(f"output_{i}" if wanted else "" for i, wanted in enumerate(outputs))

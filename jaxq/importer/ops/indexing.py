@@ -15,9 +15,7 @@ _SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min"
 
 def _checked(indices: Array, length: int) -> Array:
     if is_static(indices) and indices.size and not -length <= indices.min() <= indices.max() < length:
-        raise JaxqError(
-            f"indices run from {indices.min()} to {indices.max()}, but the axis has {length} elements"
-        )
+        raise JaxqError(f"indices run from {indices.min()} to {indices.max()}, but the axis has {length} elements")
     return indices
 
 
@@ -50,9 +48,7 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 def _scatter(data: Array, index: Any, updates: Array, reduction: str) -> Array:
     if not index:  # every update addresses the whole tensor
-        return _scatter(
-            data[None], (jnp.zeros(updates.shape[: updates.ndim - data.ndim], int),), updates, reduction
-        )[0]
+        return _scatter(data[None], (jnp.zeros(updates.shape[: updates.ndim - data.ndim], int),), updates, reduction)[0]
     y = getattr(jnp.asarray(data).at[index], _SCATTERS[choice("reduction", reduction, _SCATTERS)])(updates)
     if reduction != "mean":
         return y
@@ -62,9 +58,7 @@ def _scatter(data: Array, index: Any, updates: Array, reduction: str) -> Array:
 
 @op("Scatter")
 @op("ScatterElements")
-def scatter_elements(
-    data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
-) -> Array:
+def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
     return _scatter(data, _along(_checked(indices, data.shape[axis]), axis), updates, reduction)
 
 

@@ -94,16 +94,12 @@ def convolve(
     """Applies a channels-last `kernel` to ONNX's layout."""
     _check_kernel(x, w, kernel_shape, w.shape[1] * group)
     windows = sliding(x.shape[2:], w.shape[2:], **geometry)
-    return jnp.moveaxis(
-        kernel(jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1)), windows, group), -1, 1
-    )
+    return jnp.moveaxis(kernel(jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1)), windows, group), -1, 1)
 
 
 def _check_kernel(x: Array, w: Array, kernel_shape: Any, channels: int) -> None:
     if x.ndim != w.ndim or x.shape[1] != channels:
-        raise JaxqError(
-            f"weights of shape {w.shape} need an input with {channels} channels, not of shape {x.shape}"
-        )
+        raise JaxqError(f"weights of shape {w.shape} need an input with {channels} channels, not of shape {x.shape}")
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise JaxqError(f"kernel_shape is {kernel_shape}, but the weights have shape {w.shape}")
 
@@ -136,9 +132,7 @@ def conv_transpose(
     if not output_shape and choice("auto_pad", auto_pad, _AUTO_PADS).startswith("SAME"):
         output_shape = [n * window.stride for n, window in zip(image, windows)]
     if output_shape:
-        full = [
-            window.stride * (n - 1) + window.span + more for n, window, more in zip(image, windows, extra)
-        ]
+        full = [window.stride * (n - 1) + window.span + more for n, window, more in zip(image, windows, extra)]
         totals = [n - wanted for n, wanted in zip(full, output_shape[-rank:], strict=True)]
         pads = _halves([max(total, 0) for total in totals], auto_pad)
         extra = tuple(more - min(total, 0) for more, total in zip(extra, totals))
@@ -173,7 +167,5 @@ def col2im(
 @op("Unfold", moves=("x",))
 @op("Unfold", QONNX, moves=("x",))
 @op("Unfold", "jaxq", moves=("x",))
-def unfold(
-    x: Array, *, kernel_shape: list[int], strides: Any = 1, pads: Any = 0, dilations: Any = 1
-) -> Array:
+def unfold(x: Array, *, kernel_shape: list[int], strides: Any = 1, pads: Any = 0, dilations: Any = 1) -> Array:
     return ops.unfold(x, kernel_shape, strides=strides, pads=pads, dilations=dilations)

@@ -63,11 +63,7 @@ def _binary(function: Callable[..., Array]) -> Callable[..., Codes]:
 
 def _in_either_layout(pool: Callable[..., Array]) -> Callable[..., Array]:
     def apply(x: Array, *, channels_last: int = 0, **geometry: Any) -> Array:
-        return (
-            jnp.moveaxis(pool(jnp.moveaxis(x, -1, 1), **geometry), 1, -1)
-            if channels_last
-            else pool(x, **geometry)
-        )
+        return jnp.moveaxis(pool(jnp.moveaxis(x, -1, 1), **geometry), 1, -1) if channels_last else pool(x, **geometry)
 
     return apply
 
@@ -134,15 +130,11 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    a, b = (
-        _rearranged(x, jnp.transpose) if transposed else x for x, transposed in ((a, transA), (b, transB))
-    )
+    a, b = (_rearranged(x, jnp.transpose) if transposed else x for x, transposed in ((a, transA), (b, transB)))
     sums = quantization.add_bias(matmul_integer(a, b, a_zero_point, b_zero_point), bias)
     scale = multiply(multiply(a_scale.reshape(()), np.float32(alpha)), along_columns(b_scale))
     return (
-        multiply(sums.values, scale)
-        if y_scale is None
-        else quantization.requantize(sums, scale, y_scale, y_zero_point)
+        multiply(sums.values, scale) if y_scale is None else quantization.requantize(sums, scale, y_scale, y_zero_point)
     )
 
 
@@ -162,9 +154,7 @@ def matmul_integer_to_float(
 
 
 @quantized("DynamicQuantizeMatMul", weights=("b", "bias"))
-def dynamic_quantize_matmul(
-    a: Array, b: Any, b_scale: Array, b_zero_point: Any = None, bias: Any = None
-) -> Array:
+def dynamic_quantize_matmul(a: Array, b: Any, b_scale: Array, b_zero_point: Any = None, bias: Any = None) -> Array:
     codes, scale, zero_point = quantization.dynamic_quantize_linear(jnp.asarray(a))
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
@@ -186,9 +176,7 @@ def dynamic_quantize_lstm(
     **options: Any,
 ) -> tuple[Array, ...]:
     def weights(codes: Any, *grid: Any) -> Array:
-        return from_codes(floats(codes), *(floats(g).reshape(codes.shape[0], 1, -1) for g in grid)).swapaxes(
-            1, 2
-        )
+        return from_codes(floats(codes), *(floats(g).reshape(codes.shape[0], 1, -1) for g in grid)).swapaxes(1, 2)
 
     def dot(activations: Array, weights: Array) -> Array:
         return _real(*quantization.dynamic_quantize_linear(activations)) @ weights
@@ -233,9 +221,7 @@ def matmul_nbits(
     return y if bias is None else y + bias
 
 
-def gathered_grid(
-    data: Any, scale: Array, zero_point: Any, *, bits: int = 4, **_: Any
-) -> tuple[Array, Array]:
+def gathered_grid(data: Any, scale: Array, zero_point: Any, *, bits: int = 4, **_: Any) -> tuple[Array, Array]:
     """GatherBlockQuantized's scales and zero points, both with an entry per block."""
     if data.dtype != np.uint8:
         return scale, floats(zero_point)
@@ -259,9 +245,7 @@ def gather_block_quantized(
     scale, zero_point = gathered_grid(data, data_scale, data_zero_point, bits=bits)
     codes = floats(Packing.of(bits).unpack(data) if data.dtype == np.uint8 else data)
     axis = axis_of("quantize_axis", quantize_axis, codes.ndim)
-    table = along_axis(
-        from_codes, codes, scale, zero_point, axis=axis, block_size=block_size or codes.shape[axis]
-    )
+    table = along_axis(from_codes, codes, scale, zero_point, axis=axis, block_size=block_size or codes.shape[axis])
     length, indices = table.shape[gather_axis], jnp.asarray(indices)
     found = jnp.expand_dims(
         (indices >= -length) & (indices < length), range(gather_axis % table.ndim - table.ndim + 1, 0)

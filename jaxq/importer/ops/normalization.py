@@ -42,17 +42,11 @@ def batch_normalization(
         if run.nested:
             raise JaxqError("batch statistics cannot be trained inside If, Loop or Scan; use model.eval()")
         axes = [0, *range(2, x.ndim)] if spatial else [0]
-        current = [
-            m.reshape(mean.shape) for m in _moments(run.batch.unpadded(wide) if run.batch else wide, axes)
-        ]
+        current = [m.reshape(mean.shape) for m in _moments(run.batch.unpadded(wide) if run.batch else wide, axes)]
         # A layer that is applied twice moves its statistics twice.
         for name, old, new in zip(context.node.inputs[3:], (mean, var), current):
-            run.updates[name] = run.updates.get(name, old) * momentum + lax.stop_gradient(new) * (
-                1 - momentum
-            )
-        running_mean, running_var = (
-            run.updates[name].astype(running_mean.dtype) for name in context.node.inputs[3:]
-        )
+            run.updates[name] = run.updates.get(name, old) * momentum + lax.stop_gradient(new) * (1 - momentum)
+        running_mean, running_var = (run.updates[name].astype(running_mean.dtype) for name in context.node.inputs[3:])
         mean, var = current
     factor = gain * (1 / jnp.sqrt(var + epsilon))
     shift = bias - mean * factor
@@ -61,9 +55,7 @@ def batch_normalization(
     return (wide * factor + shift).astype(x.dtype), running_mean, running_var, mean, var
 
 
-def _standardize(
-    x: Array, axes: Sequence[int], epsilon: float, stash_type: int = 1
-) -> tuple[Array, Array, Array]:
+def _standardize(x: Array, axes: Sequence[int], epsilon: float, stash_type: int = 1) -> tuple[Array, Array, Array]:
     wide = x.astype(jnp.promote_types(x.dtype, device_type(dtype_of(stash_type), downcast=False)))
     mean, var = _moments(wide, axes)
     inverse = lax.rsqrt(var + epsilon)
@@ -81,16 +73,12 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Array, ...]:
     y, mean, inverse = _standardize(x, range(axis_of("axis", axis, x.ndim), x.ndim), epsilon, stash_type)
-    return y * gain if bias is None else y * gain + bias, *(
-        m.astype(dtype_of(stash_type)) for m in (mean, inverse)
-    )
+    return y * gain if bias is None else y * gain + bias, *(m.astype(dtype_of(stash_type)) for m in (mean, inverse))
 
 
 @op("InstanceNormalization", since=6, weights=("gain", "bias"))
 def instance_normalization(x: Array, gain: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
-    return _standardize(x, range(2, x.ndim), epsilon)[0] * per_channel(gain, x.ndim) + per_channel(
-        bias, x.ndim
-    )
+    return _standardize(x, range(2, x.ndim), epsilon)[0] * per_channel(gain, x.ndim) + per_channel(bias, x.ndim)
 
 
 @op("GroupNormalization", weights=("gain", "bias"))
@@ -98,9 +86,7 @@ def group_normalization(
     x: Array, gain: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
     """Before opset 21, gain and bias have an entry per group rather than per channel."""
-    y = _standardize(x.reshape(len(x), num_groups, -1), [2], epsilon, stash_type)[0].reshape(
-        len(x), len(gain), -1
-    )
+    y = _standardize(x.reshape(len(x), num_groups, -1), [2], epsilon, stash_type)[0].reshape(len(x), len(gain), -1)
     return (y * gain[:, None] + bias[:, None]).reshape(x.shape)
 
 

@@ -4,6 +4,7 @@ Where such a tensor is a weight that trains, its operator gets it as `Codes` tha
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,9 +32,7 @@ class Packing:
         if bits and not (radix or group_size):
             return cls(2 ** choice("bits", bits, range(1, 9)), 1, axis)
         if bits or not 2 <= radix <= 256 or not 0 < group_size < 64 or radix**group_size >= 2**63:
-            raise JaxqError(
-                "it needs either bits, or a radix from 2 to 256 and a group_size that fits in 63 bits"
-            )
+            raise JaxqError("it needs either bits, or a radix from 2 to 256 and a group_size that fits in 63 bits")
         return cls(radix, group_size, axis)
 
     @property
@@ -45,8 +44,8 @@ class Packing:
             return words
         module, word_bits = xp(words), 8 * words.dtype.itemsize
         words = module.moveaxis(words, self.axis, -1)
-        if count is not None and words.shape[-1] != -(
-            -(-(-count // self.group_size)) * self.width // word_bits
+        if count is not None and words.shape[-1] != math.ceil(
+            math.ceil(count / self.group_size) * self.width / word_bits
         ):
             raise JaxqError(f"{words.shape[-1]} words do not hold exactly {count} codes")
         if word_bits % self.width == 0:
@@ -94,9 +93,7 @@ def unpack(data: Any, count: int, *, context: Context, **layout: int) -> Any:
 
 
 @op("DequantizePacked", static=("x",), typed=True)
-def dequantize_packed(
-    x: Array, *, format: str, shape: list[int], output_dtype: int = 1, context: Context
-) -> Array:
+def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: int = 1, context: Context) -> Array:
     """GGUF's block formats, many with codebooks, which the onnx package decodes."""
     check_size(shape)
     node = onnx.helper.make_node("DequantizePacked", ["x"], ["y"], format=format, shape=shape)

@@ -21,9 +21,7 @@ from jaxq.ops.windows import Window, taps_of
 _MOST_UNROLLED = 64  # taps that are summed one by one, in a known order
 
 
-def _windows(
-    x: Array, kernel_shape: list[int], ceil_mode: int = 0, **geometry: Any
-) -> list[tuple[Window, int]]:
+def _windows(x: Array, kernel_shape: list[int], ceil_mode: int = 0, **geometry: Any) -> list[tuple[Window, int]]:
     """Each axis's window, with the further padding that rounding the output size up takes."""
     rank = x.ndim - 2
     if not ceil_mode or geometry.get("auto_pad", "").startswith("SAME"):
@@ -65,9 +63,7 @@ def early_average_pool(x: Array, **options: Any) -> Array:
 
 
 @op("AveragePool", since=19)
-def average_pool(
-    x: Array, *, count_include_pad: int = 0, columns_first: bool = False, **geometry: Any
-) -> Array:
+def average_pool(x: Array, *, count_include_pad: int = 0, columns_first: bool = False, **geometry: Any) -> Array:
     counts = np.ones((), int)
     for w, more in _windows(x, **geometry):
         positions = np.arange(w.count)[:, None] * w.stride + np.arange(0, w.span, w.dilation)
@@ -99,14 +95,10 @@ def max_pool(x: Array, *, storage_order: int = 0, context: Context, **geometry: 
 
     positions = jnp.arange(x.size).reshape(x.shape)
     if storage_order:
-        positions = positions.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(
-            0, 1, *range(x.ndim - 1, 1, -1)
-        )
+        positions = positions.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
     candidates = patches(x, lowest)
     best = candidates.argmax(2, keepdims=True)
-    return tuple(
-        jnp.take_along_axis(array, best, 2)[:, :, 0] for array in (candidates, patches(positions, -1))
-    )
+    return tuple(jnp.take_along_axis(array, best, 2)[:, :, 0] for array in (candidates, patches(positions, -1)))
 
 
 @op("MaxUnpool", static=("output_shape",))

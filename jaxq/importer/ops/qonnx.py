@@ -90,9 +90,7 @@ def trunc(
     rounding_mode: str = "FLOOR",
 ) -> Array:
     """The number of inputs tells the versions apart, since files often import no opset for this domain."""
-    out_scale, bits = (
-        (None, scale_or_bit_width) if out_bit_width is None else (scale_or_bit_width, out_bit_width)
-    )
+    out_scale, bits = (None, scale_or_bit_width) if out_bit_width is None else (scale_or_bit_width, out_bit_width)
     return ops.trunc(
         x,
         x_scale,
@@ -144,9 +142,7 @@ def im2col(
 ) -> Array:
     if x.ndim != 4:
         raise JaxqError(f"it takes [N, H, W, C], not shape {x.shape}")
-    height, width = (
-        w.count for w in layers.sliding(x.shape[1:3], kernel_size, stride, pad_amount, dilations)
-    )
+    height, width = (w.count for w in layers.sliding(x.shape[1:3], kernel_size, stride, pad_amount, dilations))
     columns = ops.unfold(
         jnp.moveaxis(x, 3, 1),
         kernel_size,
@@ -187,6 +183,4 @@ def conv(x: Array, w: Array, b: Array | None = None, **geometry: Any) -> Array:
 @op("BatchNormalization", CHANNELS_LAST, weights=("gain", "bias"), whole_batch=True)
 @functools.wraps(normalization.batch_normalization)
 def batch_normalization(x: Array, *parameters: Array, **options: Any) -> Array:
-    return jnp.moveaxis(
-        normalization.batch_normalization(jnp.moveaxis(x, -1, 1), *parameters, **options)[0], 1, -1
-    )
+    return jnp.moveaxis(normalization.batch_normalization(jnp.moveaxis(x, -1, 1), *parameters, **options)[0], 1, -1)

@@ -79,9 +79,7 @@ def dynamic_quantize_linear(x: Array) -> tuple[Codes, Array, Array]:
     low, high = fixed.min(initial=0), fixed.max(initial=0)
     scale = nonzero(divide(high - low, 255.0))
     zero_point = to_codes(divide(-low, scale), 0, np.uint8)
-    codes = ops.quantize_linear(
-        x, scale, zero_point, dtype=np.uint8, float_codes=True, clamp="straight_through"
-    )
+    codes = ops.quantize_linear(x, scale, zero_point, dtype=np.uint8, float_codes=True, clamp="straight_through")
     return Codes(codes, np.dtype(np.uint8)), scale, zero_point.astype(np.uint8)
 
 
@@ -110,14 +108,10 @@ def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any =
 
 
 @op("ConvInteger", codes=True, weights=("w",))
-def conv_integer(
-    x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **geometry: Any
-) -> Codes:
+def conv_integer(x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **geometry: Any) -> Codes:
     x = floats(x) - floats(x_zero_point).reshape(())
     w = floats(w) - per_channel(floats(w_zero_point), w.ndim + 1)
-    return Codes.of(
-        *(convolve(kernel, x, w, **geometry) for kernel in (products.integer_conv, products.conv))
-    )
+    return Codes.of(*(convolve(kernel, x, w, **geometry) for kernel in (products.integer_conv, products.conv)))
 
 
 def add_bias(sums: Codes, bias: Any, shape: Callable[[Array], Array] = lambda x: x) -> Codes:
@@ -126,9 +120,7 @@ def add_bias(sums: Codes, bias: Any, shape: Callable[[Array], Array] = lambda x:
     return Codes.of(sums.exact + shape(plain(bias)), sums.values + shape(floats(bias)))
 
 
-def requantize(
-    sums: Codes, scale: Array, y_scale: Any, y_zero_point: Any, arrange: Any = along_columns
-) -> Codes:
+def requantize(sums: Codes, scale: Array, y_scale: Any, y_zero_point: Any, arrange: Any = along_columns) -> Codes:
     """Accumulators in units of `scale`, as codes. One multiplier, as in ONNX Runtime's integer kernels."""
     multiplier = fence(divide(jnp.asarray(scale), arrange(scale_of("y_scale", y_scale))))
     codes = to_codes(multiply(sums.values, multiplier), arrange(y_zero_point), y_zero_point.dtype)
@@ -147,9 +139,7 @@ def qlinear_matmul(
     y_zero_point: Any,
 ) -> Codes:
     scale = multiply(along_rows(a_scale), along_columns(b_scale))
-    return requantize(
-        matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_scale, y_zero_point, along_rows
-    )
+    return requantize(matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_scale, y_zero_point, along_rows)
 
 
 @op("QLinearConv", codes=True, weights=("w", "bias"))
@@ -167,6 +157,4 @@ def qlinear_conv(
 ) -> Codes:
     sums = conv_integer(x, w, x_zero_point, w_zero_point, **geometry)
     sums = add_bias(sums, bias, lambda b: per_channel(b, x.ndim))
-    return requantize(
-        sums, multiply(x_scale.reshape(()), per_channel(w_scale, x.ndim)), y_scale, y_zero_point
-    )
+    return requantize(sums, multiply(x_scale.reshape(()), per_channel(w_scale, x.ndim)), y_scale, y_zero_point)

@@ -20,9 +20,7 @@ def dropout(
         training_mode = np.array(context.interpreter.dropout)
     if is_static(training_mode) and not training_mode:
         return x, jnp.ones(x.shape, bool)
-    ratio = require(
-        "ratio", 0.5 if ratio is None else ratio, lambda r: (r >= 0) & (r < 1), "at least 0 and below 1"
-    )
+    ratio = require("ratio", 0.5 if ratio is None else ratio, lambda r: (r >= 0) & (r < 1), "at least 0 and below 1")
     ratio = jnp.where(training_mode, ratio, 0).reshape(())
     keep = jax.random.uniform(context.key(seed), x.shape) >= ratio
     return jnp.where(keep, x / (1 - ratio), 0).astype(x.dtype), keep
@@ -53,23 +51,17 @@ def uniform(
     context: Context,
 ) -> Array:
     check_size(shape)
-    return context.cast(
-        jax.random.uniform(context.key(seed), shape, minval=low, maxval=high), dtype_of(dtype)
-    )
+    return context.cast(jax.random.uniform(context.key(seed), shape, minval=low, maxval=high), dtype_of(dtype))
 
 
 @op("RandomNormalLike", whole_batch=True, random=True)
 def normal_like(x: Array, *, dtype: int = 0, context: Context, **options: Any) -> Array:
-    return context.cast(
-        normal(shape=x.shape, context=context, **options), dtype_of(dtype) if dtype else x.dtype
-    )
+    return context.cast(normal(shape=x.shape, context=context, **options), dtype_of(dtype) if dtype else x.dtype)
 
 
 @op("RandomUniformLike", whole_batch=True, random=True)
 def uniform_like(x: Array, *, dtype: int = 0, context: Context, **options: Any) -> Array:
-    return context.cast(
-        uniform(shape=x.shape, context=context, **options), dtype_of(dtype) if dtype else x.dtype
-    )
+    return context.cast(uniform(shape=x.shape, context=context, **options), dtype_of(dtype) if dtype else x.dtype)
 
 
 @op("Bernoulli", whole_batch=True, random=True)

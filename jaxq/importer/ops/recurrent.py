@@ -14,7 +14,7 @@ from jaxq.importer.ops.shapes import reverse_sequence
 from jaxq.importer.registry import op
 from jaxq.ops.arguments import Array, choice
 
-_ACTIVATIONS: dict[str, Callable[..., Array]] = {
+_ACTIVATIONS: dict[str, Any] = {
     "relu": elementwise.relu,
     "tanh": lambda x: jnp.tanh(x),
     "sigmoid": lambda x: jax.nn.sigmoid(x),
@@ -38,9 +38,7 @@ def _activations(names: list[str], alphas: list[float], betas: list[float], clip
     for name in names:
         function = _ACTIVATIONS[choice("an activation", name.lower(), _ACTIVATIONS)]
         wanted = inspect.signature(function).parameters
-        functions.append(
-            functools.partial(function, **{k: v.pop(0) for k, v in left.items() if v and k in wanted})
-        )
+        functions.append(functools.partial(function, **{k: v.pop(0) for k, v in left.items() if v and k in wanted}))
 
     def clipped(function: Any) -> Any:
         return lambda x, limit=clip: function(x if limit is None else jnp.clip(x, -limit, limit))
@@ -86,17 +84,11 @@ def _recur(
 
         state = tuple(jnp.zeros((x.shape[1], size), x.dtype) if s is None else s[way] for s in initial)
         projected = project(way, x)
-        state, y = jax.lax.scan(
-            step, state, (jnp.arange(len(x)), reverse(projected) if backwards[way] else projected)
-        )
+        state, y = jax.lax.scan(step, state, (jnp.arange(len(x)), reverse(projected) if backwards[way] else projected))
         return reverse(y) if backwards[way] else y, *state
 
     y, *states = (jnp.stack(results) for results in zip(*map(run, range(len(backwards)))))
-    return (
-        (y.transpose(2, 1, 0, 3), *(s.swapaxes(0, 1) for s in states))
-        if layout
-        else (y.swapaxes(0, 1), *states)
-    )
+    return (y.transpose(2, 1, 0, 3), *(s.swapaxes(0, 1) for s in states)) if layout else (y.swapaxes(0, 1), *states)
 
 
 def _affine(w: Array, b: Array | None, half: int, dot: Any = None) -> Callable[..., Array]:
@@ -110,9 +102,7 @@ def _affine(w: Array, b: Array | None, half: int, dot: Any = None) -> Callable[.
 
 
 @op("RNN", since=7, weights=("w", "r", "b"))
-def rnn(
-    x: Array, w: Array, r: Array, b: Any = None, lengths: Any = None, h: Any = None, **options: Any
-) -> State:
+def rnn(x: Array, w: Array, r: Array, b: Any = None, lengths: Any = None, h: Any = None, **options: Any) -> State:
     def cell(way: int, projected: Array, state: State, functions: Any) -> State:
         return (functions[0](projected + _affine(r, b, 1)(way, state[0])),)
 
@@ -169,6 +159,4 @@ def lstm(
         memory = (1 - write if input_forget else gate(forget, 2, memory)) * memory + write * g(candidate)
         return gate(show, 1, memory) * squash(memory, None), memory
 
-    return _recur(
-        cell, _affine(w, b, 0, dot), ["Sigmoid", "Tanh", "Tanh"], x, lengths, [h, c], r.shape[-1], **options
-    )
+    return _recur(cell, _affine(w, b, 0, dot), ["Sigmoid", "Tanh", "Tanh"], x, lengths, [h, c], r.shape[-1], **options)

@@ -57,9 +57,7 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 for _name, _function in _REDUCTIONS.items():
-    op(f"Reduce{_name}", static=("axes",), numpy=_name in ("Sum", "Prod", "Max", "Min"))(
-        _reduction(_function)
-    )
+    op(f"Reduce{_name}", static=("axes",), numpy=_name in ("Sum", "Prod", "Max", "Min"))(_reduction(_function))
 
 
 def _arg_extreme(name: str) -> Callable[..., Array]:
@@ -76,9 +74,7 @@ def _cumulative(name: str) -> Callable[..., Array]:
     def accumulate(x: Array, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Array:
         axis, direction = np.asarray(axis).item(), -1 if reverse else 1
         y = xp(x).moveaxis(x, axis, -1)[..., ::direction]
-        y = getattr(xp(x), name)(y, axis=-1, dtype=x.dtype, include_initial=bool(exclusive))[
-            ..., : y.shape[-1]
-        ]
+        y = getattr(xp(x), name)(y, axis=-1, dtype=x.dtype, include_initial=bool(exclusive))[..., : y.shape[-1]]
         return xp(x).moveaxis(y[..., ::direction], -1, axis)
 
     return accumulate
@@ -114,9 +110,7 @@ def _log_softmax(x: Array, axis: int) -> Array:
 def _register_softmax(op_type: str, function: Callable[[Array, int], Array]) -> None:
     @op(op_type, since=13)
     def along_axis(x: Array, *, axis: int = -1) -> Array:
-        return function(
-            x.astype(jnp.promote_types(x.dtype, np.float32)), axis_of("axis", axis, x.ndim)
-        ).astype(x.dtype)
+        return function(x.astype(jnp.promote_types(x.dtype, np.float32)), axis_of("axis", axis, x.ndim)).astype(x.dtype)
 
     @op(op_type)
     def from_axis_on(x: Array, *, axis: int = 1) -> Array:

@@ -11,7 +11,7 @@ from jaxq.importer.registry import op
 from jaxq.importer.values import check_size
 from jaxq.ops.arguments import Array, axis_of, choice, is_float
 
-_NEAREST = {
+_NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -38,8 +38,7 @@ def _sources(mode: str, size: int, new_size: int, scale: float, start: float, en
         "align_corners": at * (size - 1) / steps,
         "asymmetric": at / scale,
         "tf_half_pixel_for_nn": (at + 0.5) / scale,
-        "tf_crop_and_resize": (size - 1)
-        * (start + (end - start) * (at / steps if new_size > 1 else at + 0.5)),
+        "tf_crop_and_resize": (size - 1) * (start + (end - start) * (at / steps if new_size > 1 else at + 0.5)),
     }
     return formulas[choice("coordinate_transformation_mode", mode, formulas)]
 

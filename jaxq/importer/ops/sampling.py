@@ -116,9 +116,7 @@ def roi_align(
     )
     extents = extents if centred == "half_pixel" else jnp.maximum(extents, 1)
     counts = (
-        np.full(extents.shape, sampling_ratio)
-        if sampling_ratio
-        else np.ceil(known("rois", extents) / bins).clip(1)
+        np.full(extents.shape, sampling_ratio) if sampling_ratio else np.ceil(known("rois", extents) / bins).clip(1)
     )
     most = counts.max(0, initial=1).astype(int)
 

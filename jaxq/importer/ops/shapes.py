@@ -57,9 +57,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 @op("EyeLike")
 def eye_like(x: Array, *, dtype: int = 0, k: int = 0, context: Context) -> Array:
     rows, columns = x.shape
-    return jnp.eye(
-        rows, columns, k, device_type(dtype_of(dtype) if dtype else x.dtype, context.interpreter.downcast)
-    )
+    return jnp.eye(rows, columns, k, device_type(dtype_of(dtype) if dtype else x.dtype, context.interpreter.downcast))
 
 
 @rearranges("Reshape", since=5, static=("shape",))
@@ -136,9 +134,7 @@ def slice_(
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
     ):
         length = data.shape[axis]
-        start, end, step = slice(max(start, -length), end, max(-length - 1, min(step, length + 1))).indices(
-            length
-        )
+        start, end, step = slice(max(start, -length), end, max(-length - 1, min(step, length + 1))).indices(length)
         index[axis] = slice(start, None if end < 0 else end, step) if length else slice(None)
     return data[tuple(index)]
 
@@ -184,9 +180,7 @@ def trilu(data: Array, k: Array | None = None, *, upper: int = 1) -> Array:
 
 @op("ReverseSequence", moves=("data",))
 def reverse_sequence(data: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
-    data = jnp.moveaxis(
-        data, (axis_of("time_axis", time_axis, 2), axis_of("batch_axis", batch_axis, 2)), (0, 1)
-    )
+    data = jnp.moveaxis(data, (axis_of("time_axis", time_axis, 2), axis_of("batch_axis", batch_axis, 2)), (0, 1))
     time = jnp.arange(len(data))[:, None]
     reversed_ = data[jnp.where(time < lengths, lengths - 1 - time, time), jnp.arange(data.shape[1])]
     return jnp.moveaxis(reversed_, (0, 1), (time_axis, batch_axis))

@@ -34,12 +34,8 @@ def dft_17(x: Array, length: Any = None, *, axis: int = 1, **options: Any) -> Ar
 @op("STFT", static=("step", "length"))
 def stft(x: Array, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1) -> Array:
     x = x[..., None] if x.ndim == 2 else x
-    length = (
-        np.asarray(length).item() if length is not None else x.shape[1] if window is None else len(window)
-    )
-    frames = x[
-        :, jnp.arange(0, x.shape[1] - length + 1, np.asarray(step).item())[:, None] + jnp.arange(length)
-    ]
+    length = np.asarray(length).item() if length is not None else x.shape[1] if window is None else len(window)
+    frames = x[:, jnp.arange(0, x.shape[1] - length + 1, np.asarray(step).item())[:, None] + jnp.arange(length)]
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 
 
@@ -52,7 +48,5 @@ def mel_weight_matrix(
     hertz = 700 * (10 ** ((low + np.arange(bands + 2) * (high - low) / (bands + 2)) / 2595) - 1)
     edges, bins = (length + 1) * hertz // rate, np.arange(length // 2 + 1)[:, None]
     left, centre, right = edges[:-2], edges[1:-1], edges[2:]
-    slopes = np.where(
-        bins < centre, (bins - left) / (centre - left).clip(1), (right - bins) / (right - centre).clip(1)
-    )
+    slopes = np.where(bins < centre, (bins - left) / (centre - left).clip(1), (right - bins) / (right - centre).clip(1))
     return np.where(bins == centre, 1, slopes.clip(0)).astype(dtype_of(output_datatype))
