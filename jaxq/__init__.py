@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from jaxq.datatypes import DataType as DataType
     from jaxq.datatypes import datatype as datatype
     from jaxq.errors import JaxqError as JaxqError
+    from jaxq.exporter import *  # noqa: F403
     from jaxq.importer import *  # noqa: F403
     from jaxq.ops import *  # noqa: F403
+    from jaxq.qat import *  # noqa: F403
 
 # Names load on first use, so that the functions need neither flax nor onnx to be imported.
 _NAMES = {
@@ -21,7 +23,9 @@ _NAMES = {
         *("quantize_linear", "dequantize_linear", "fake_quantize"),
         *("pad", "unfold", "col2im", "quantized_unfold"),
     ],
+    "qat": ["quantize", "calibrate", "Spec", "Rule", "Quantizer", "float_parameters", "model_size", "bit_operations"],
     "importer": ["from_onnx", "OnnxModule", "register_op"],
+    "exporter": ["to_onnx"],
 }
 _MODULES = ["paddle", "backend"]
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

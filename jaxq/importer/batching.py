@@ -74,13 +74,23 @@ class Batch:
         """The real rows of what a `whole_batch` operator is given."""
         return x[: len(x) * self.rows // (self.groups * self.size)]
 
+    def on_all_rows(
+        self, call: Callable[[list[Any]], Any], operands: Sequence[Any], like: Grouped | None = None
+    ) -> list[Any]:
+        """Calls a function on the groups joined together. Each result is shaped as its operand, or as `like`."""
+        whole = [
+            x.value.reshape(self.groups * x.shape[0], *x.shape[1:]) if isinstance(x, Grouped) else x for x in operands
+        ]
+        results = call(whole)
+        return [
+            Grouped(y.reshape(x.value.shape), x.stride) if isinstance(x, Grouped) and y.ndim == len(x.shape) else y
+            for x, y in zip([like] * len(results) if like else operands, results)
+        ]
+
     def apply(self, node: Node, call: Callable[[list[Any]], tuple[Any, ...]], operands: Sequence[Any]) -> Sequence[Any]:
         grouped = {i: x for i, x in enumerate(operands) if isinstance(x, Grouped)}
         if operator_of(node).whole_batch and list(grouped) == [0] and grouped[0].shape:
-            x = grouped[0]
-            whole = x.value.reshape(self.groups * x.shape[0], *x.shape[1:])
-            results = call([whole, *operands[1:]])
-            return [Grouped(y.reshape(x.value.shape), x.stride) if y.shape == whole.shape else y for y in results]
+            return self.on_all_rows(call, operands, like=grouped[0])
 
         static: dict[int, Any] = {}
 

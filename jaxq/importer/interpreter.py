@@ -66,6 +66,7 @@ class Interpreter:
     key: Array | None = None
     batch: Batch | None = None
     nested: bool = False
+    taps: Mapping[str, Callable[[list[Any]], list[Any]]] = dataclasses.field(default_factory=dict)  # by a node's output
     updates: dict[str, Array] = dataclasses.field(default_factory=dict)  # new running statistics
 
     def run(self, graph: Graph, tensors: Mapping[str, Any]) -> list[Any]:
@@ -75,6 +76,9 @@ class Interpreter:
         for node in graph.nodes:
             with blaming(node, f"{node.op_type} cannot run"):
                 operands = [tensors[name] if name else None for name in (*node.inputs, *node.captures)]
+                if node.outputs and node.outputs[0] in self.taps:
+                    tap = self.taps[node.outputs[0]]
+                    operands = self.batch.on_all_rows(tap, operands) if self.batch else tap(operands)
                 if self.batch and any(isinstance(operand, Grouped) for operand in operands):
                     results = self.batch.apply(node, functools.partial(self._apply, node), operands)
                 else:

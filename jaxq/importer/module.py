@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,16 @@ from flax import nnx
 
 from jaxq.importer import inputs as call_inputs
 from jaxq.importer.batching import Batch, Grouped
-from jaxq.importer.graph import Port
+from jaxq.importer.graph import Node, Port
 from jaxq.importer.interpreter import blaming
 from jaxq.importer.plan import Plan, Variables, load, ports_named
 from jaxq.importer.reader import Source
 from jaxq.importer.registry import operator_of
+from jaxq.importer.sites import NodeQuantizers, covered_tensors, find_sites, quantizers_in
 from jaxq.importer.values import NeedsValueError, plain
 from jaxq.ops.arguments import Array, is_traced
+from jaxq.qat.layers import Site
+from jaxq.qat.spec import Formats
 
 _MOST_STATIC = 64  # elements in an input that decides a shape, and is compiled for value by value
 
@@ -36,6 +39,7 @@ class OnnxModule(nnx.Module):
         log_gains: With `train_scales`, an `nnx.Param` g for each scale s, which is then `s * exp(g)`.
         statistics: The `nnx.BatchStat` of each running mean and variance.
         frozen: The large tensors that do not train, in the type that the file has.
+        quantizers: Those that `jaxq.quantize` added, by layer.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class OnnxModule(nnx.Module):
         self.log_gains = nnx.data({key: nnx.Param(value) for key, value in variables["log_gains"].items()})
         self.statistics = nnx.data({key: nnx.BatchStat(value) for key, value in variables["statistics"].items()})
         self.frozen = nnx.data({key: Frozen(value) for key, value in variables["frozen"].items()})
+        self.quantizers = nnx.data({})
         self.precision = precision
         # `train()` and `eval()` set these two. None, as in the backend, does what the file says.
         self.use_running_average: bool | None = True
@@ -84,6 +89,21 @@ class OnnxModule(nnx.Module):
 
     def variables(self) -> Variables:
         return {kind: {key: v.get_value() for key, v in getattr(self, kind).items()} for kind in self.plan.tensors}
+
+    def quantization_sites(self, prefix: str) -> Iterator[tuple[Site, Callable[[Formats], None]]]:
+        """For `jaxq.quantize`: each float layer, with the function that gives it formats."""
+        for key, (site, node) in find_sites(self.plan, self.variables(), prefix).items():
+
+            def install(formats: Formats, key: str = key, site: Site = site, node: Node = node) -> None:
+                self.quantizers[key] = NodeQuantizers(site, formats, node, self.quantizers.get(key))
+
+            yield site, install
+
+    def quantized_weights(self, or_declined: bool) -> list[nnx.Param[Array]]:
+        """For `jaxq.float_parameters`. `or_declined` adds those that a rule left in float."""
+        names = covered_tensors(self.plan, self.quantizers.values(), or_declined)
+        kept = [self.weights[key] for key, name in self.plan.tensors["weights"].items() if name in names]
+        return kept + list(self.log_gains.values())
 
     def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
         """For `nnx.view`.
@@ -119,7 +139,12 @@ class OnnxModule(nnx.Module):
                 precision=self.precision,
             )
             key = self.rngs() if self.rngs is not None and (self.always_random or not self.deterministic) else None
-            results, statistics = call(self.variables(), given, key)
+            for quantizer in (quantizers := quantizers_in(self.quantizers)):
+                quantizer.check_range()
+            results, statistics, ranges = call(self.variables(), self.quantizers, given, key)
+        for quantizer, state in zip(quantizers, ranges):
+            for name, value in state.items():
+                quantizer.state[name][...] = value
         for name, value in statistics.items():
             self.statistics[name][...] = value
         return results[0] if len(results) == 1 else tuple(results)
@@ -145,7 +170,7 @@ class _Call:
     dropout: bool | None
     precision: str | None
 
-    def __call__(self, *arguments: Any) -> tuple[list[Array], dict[str, Array]]:
+    def __call__(self, *arguments: Any) -> Any:
         if (graph := (self.plan.fingerprint, self.outputs)) not in _UNTRACEABLE:
             try:
                 return _compiled(self, *arguments)
@@ -155,12 +180,15 @@ class _Call:
         _UNTRACEABLE.add(graph)
         return results
 
-    def onnx_graph(self, variables: Variables, inputs: dict[str, Any], key: Array) -> Any:
+    def onnx_graph(
+        self, variables: Variables, layers: dict[str, NodeQuantizers], inputs: dict[str, Any], key: Array
+    ) -> Any:
         plan, batch = self.plan, self.batch
         inputs = inputs | {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in self.static}
         interpreter = plan.interpreter(
             batch=batch, batch_statistics=self.batch_statistics, dropout=self.dropout, key=key
         )
+        interpreter.taps = {layer.output: layer for layer in layers.values()}
         if batch:
             inputs |= {name: batch.split(interpreter.narrow(inputs[name])) for name in self.batched}
         with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
@@ -176,7 +204,11 @@ class _Call:
             for key, name in plan.tensors["statistics"].items()
             if name in interpreter.updates
         }
-        return list(map(finish, self.outputs, results)), statistics
+        return (
+            list(map(finish, self.outputs, results)),
+            statistics,
+            [q.values if q.is_observing else {} for q in quantizers_in(layers)],
+        )
 
 
 _compiled = jax.jit(_Call.onnx_graph, static_argnums=0)

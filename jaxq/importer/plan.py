@@ -146,7 +146,7 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
         if value.size > _MOST_BAKED and name not in trained and (name not in needed or value.dtype.kind == "f")
     ]
     kinds = {"weights": roles.weights, "log_gains": leaders, "statistics": roles.statistics, "frozen": frozen}
-    tensors = {kind: _keyed(names) for kind, names in kinds.items()}
+    tensors = {kind: keyed(names) for kind, names in kinds.items()}
     gain_keys = {name: key for key, name in tensors["log_gains"].items()}
     encodings = {name: encoding for name, encoding in roles.weights.items() if encoding}
     dtypes = {name: value.dtype for name, value in constants.items()}
@@ -192,7 +192,7 @@ def _decoded(encoding: Encoding, stored: np.ndarray, constants: Mapping[str, np.
     return weight
 
 
-def _keyed(names: Any) -> dict[str, str]:
+def keyed(names: Any) -> dict[str, str]:
     """Keys that are safe in a checkpoint's paths, and that no tool takes for a list index."""
     keys = Names()
     plain = {name: re.sub(r"[^A-Za-z0-9_.]+", "_", name).strip("_.") for name in names}

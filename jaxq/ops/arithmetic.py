@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxq.ops.arguments import Array
+from jaxq.ops.kernel import kernel
 
 
 def widen(x: Array, *others: Array) -> list[Array]:
@@ -49,6 +50,7 @@ def bits_of(x: Array) -> Array:
 
 
 @jax.custom_jvp
+@kernel
 def divide(x: Array, y: Array) -> Array:
     """The correctly rounded quotient.
 
@@ -79,6 +81,7 @@ divide.defjvp(_divide_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp
+@kernel
 def fence(x: Array) -> Array:
     """Keeps the operation that made `x` from being fused or regrouped with the next. -0 becomes +0."""
     return jnp.where(x == 0, 0, x)
@@ -127,6 +130,7 @@ def exp2(x: Array) -> Array:
 exp2.defjvps(lambda tangent, result, _x: tangent * result * math.log(2))
 
 
+@kernel
 def binade(x: Array) -> Array:
     """The largest power of two that is at most |x|, from the exponent bits. Has no gradient."""
     info = jnp.finfo(x.dtype)

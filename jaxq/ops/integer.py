@@ -23,12 +23,10 @@ from jaxq.ops.kernel import kernel
 from jaxq.ops.rounding import mode_of, round_through, round_whole
 
 
-def int_range(bit_width: Array, signed: bool, narrow: bool) -> tuple[Array, Array]:
+def int_range(bit_width: Array, signed: Array, narrow: bool) -> tuple[Array, Array]:
     """The lowest and the highest code."""
-    if signed:
-        half = exp2(bit_width - 1)
-        return int(narrow) - half, half - 1
-    return jnp.zeros_like(bit_width), exp2(bit_width) - (1 + narrow)
+    half = exp2(bit_width - 1)
+    return jnp.where(signed, int(narrow) - half, 0), jnp.where(signed, half - 1, 2 * half - (1 + narrow))
 
 
 def int_quant(
@@ -37,11 +35,12 @@ def int_quant(
     zero_point: Array = 0,
     bit_width: Array = 8,
     *,
-    signed: bool = True,
+    signed: Array = True,
     narrow: bool = False,
     rounding_mode: str = "ROUND",
     clamp: Clamp = "masked",
     key: Array | None = None,
+    shift_after_rounding: bool = False,
 ) -> jax.Array:
     """Quantizes to integers and scales back: `(round(clip(x / scale + zero_point)) - zero_point) * scale`.
 
@@ -52,11 +51,12 @@ def int_quant(
         scale: The step between codes.
         zero_point: The code of 0. It is added before rounding.
         bit_width: From 1 to 64.
-        signed: Whether codes run from `-2**(bit_width - 1)`, or from 0.
+        signed: Whether codes run from `-2**(bit_width - 1)`, or from 0. It may be traced.
         narrow: Whether to drop the lowest signed code, or the highest unsigned one.
         rounding_mode: `ROUND` (ties to even), `CEIL`, `FLOOR`, `UP`, `DOWN`, `HALF_UP` or `HALF_DOWN`.
         clamp: `"masked"` gives clipped elements of `x` no gradient; `"straight_through"` gives them 1.
         key: A random key, for stochastic rounding.
+        shift_after_rounding: Add the zero point after rounding, as ONNX's QuantizeLinear does.
 
     >>> int_quant(jnp.array([0.2, 0.75, 9.0]), 0.5, bit_width=4)
     Array([0. , 1. , 3.5], dtype=float32)
@@ -69,27 +69,29 @@ def int_quant(
     arguments.check_broadcast(x=x, scale=scale, zero_point=zero_point, bit_width=bit_width)
     may_be_one_bit = arguments.is_traced(bit_width) or (np.asarray(bit_width) == 1).any()
     return _int_quant(
-        *(x, scale, zero_point, bit_width, key),
-        signed=bool(signed),
+        *(x, scale, zero_point, bit_width, signed if isinstance(signed, jax.Array) else np.bool_(signed), key),
         narrow=bool(narrow),
         mode=mode_of(rounding_mode, key),
         masked=is_masked(clamp),
-        may_be_bipolar=bool(signed and may_be_one_bit),
+        may_be_bipolar=bool(may_be_one_bit),
+        shift_after_rounding=bool(shift_after_rounding),
     )
 
 
 @kernel
-def _int_quant(*arrays: Array, signed: bool, narrow: bool, mode: str, masked: bool, may_be_bipolar: bool) -> Array:
-    x, scale, zero_point, bit_width = widen(*arrays[:4])
+def _int_quant(
+    *arrays: Array, narrow: bool, mode: str, masked: bool, may_be_bipolar: bool, shift_after_rounding: bool
+) -> Array:
+    (x, scale, zero_point, bit_width), (signed, key) = widen(*arrays[:4]), arrays[4:]
     # The bounds of a fractional width round like any other value.
-    low, high = (
-        round_through(b, "ROUND" if mode == "STOCHASTIC" else mode) for b in int_range(bit_width, signed, narrow)
-    )
+    low, high = (round_through(b, "ROUND" if key is not None else mode) for b in int_range(bit_width, signed, narrow))
     bipolar = None
     if may_be_bipolar:
-        bipolar = bit_width == 1
+        bipolar = (bit_width == 1) & signed
         low, high = jnp.where(bipolar, -1, low), jnp.where(bipolar, 1, high)
         x = jnp.where(bipolar & jnp.isnan(x), jnp.where(scale < 0, jnp.inf, -jnp.inf), x)
+    if shift_after_rounding:
+        low, high, zero_point = low - zero_point, high - zero_point, jnp.zeros((), x.dtype)
 
     def snap(v: Array, low: Array, high: Array, bipolar: Array, key: Array) -> tuple[Array, Array]:
         v = jnp.broadcast_to(v, jnp.broadcast_shapes(v.shape, low.shape))
@@ -99,7 +101,7 @@ def _int_quant(*arrays: Array, signed: bool, narrow: bool, mode: str, masked: bo
             return code, rounded
         return jnp.where(bipolar, jnp.where(v >= 0, high, low), code), jnp.where(bipolar, v, rounded)
 
-    return to_grid(snap, masked, x, scale, zero_point, low, high, bipolar, arrays[4]).astype(arrays[0].dtype)
+    return to_grid(snap, masked, x, scale, zero_point, low, high, bipolar, key).astype(arrays[0].dtype)
 
 
 def bipolar_quant(x: Array, scale: Array, *, clamp: Clamp = "masked") -> jax.Array:

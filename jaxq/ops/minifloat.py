@@ -45,6 +45,12 @@ def round_float(
     return steps * power_of_two(-mantissa_bits) * power
 
 
+@kernel
+def round_mantissa(x: Array, *, bits: int, mode: str = "ROUND") -> Array:
+    """Keeps `bits` bits of the mantissa: with none, gives a power of two."""
+    return round_float(x, bits, 127, mode)
+
+
 def limit(x: Array, top: Array, overflow: str = "saturate") -> Array:
     """Replaces what exceeds ±`top` with ±`top`, ±inf or NaN."""
     if overflow == "saturate":

@@ -78,7 +78,7 @@ def _register(op_type: str, properties: dict[str, Any]) -> None:
         node = context.node
         types = tuple(None if x is None else (x.dtype, x.shape) for x in inputs)
         graph, constants = _body(node.source, node.opset, types, tuple(map(bool, node.outputs)))
-        interpreter = dataclasses.replace(context.interpreter, needed=deciding_shapes(graph), batch=None)
+        interpreter = dataclasses.replace(context.interpreter, needed=deciding_shapes(graph), batch=None, taps={})
         given = dict(zip((port.name for port in graph.inputs), (x for x in inputs if x is not None)))
         results = iter(interpreter.run(graph, constants | given))
         return tuple(next(results) if name else None for name in node.outputs)

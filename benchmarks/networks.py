@@ -1,0 +1,107 @@
+"""The same networks in Flax and in Brevitas, from the same first weights."""
+
+import itertools
+
+import numpy as np
+from flax import nnx
+
+import jaxq
+
+# Hidden layers, each followed by batch norm and ReLU: (features,) or (features, kernel, stride, groups).
+MLP = [(256,), (256,)]
+CNN = [(16, 3, 2, 1), (32, 3, 2, 1), (32, 3, 1, 1)]
+
+
+def kernels(layers, image, seed):
+    """First weights in Flax's layout, with a head of 10 classes."""
+    rng, (size, _, channels) = np.random.default_rng(seed), image
+    for features, *window in [*layers, (10,)]:
+        if window:
+            taps, stride, groups = window
+            shape, size = (taps, taps, channels // groups, features), -(-size // stride)
+        else:
+            shape, size = (size * size * channels, features), 1
+        channels = features
+        yield (rng.uniform(-1, 1, shape) / np.sqrt(np.prod(shape[:-1]))).astype(np.float32), window
+
+
+class FlaxNetwork(nnx.Module):
+    def __init__(self, layers, image, seed):
+        self.layers, self.norms, rngs = nnx.List(), nnx.List(), nnx.Rngs(0)
+        for kernel, window in kernels(layers, image, seed):
+            options = {"use_bias": len(self.layers) == len(layers), "kernel_init": lambda *_, k=kernel: k, "rngs": rngs}
+            if window:
+                taps, stride, groups = window
+                sizes = kernel.shape[2] * groups, kernel.shape[3], (taps, taps), stride
+                self.layers.append(nnx.Conv(*sizes, padding=taps // 2, feature_group_count=groups, **options))
+            else:
+                self.layers.append(nnx.Linear(*kernel.shape, **options))
+        self.norms.extend(nnx.BatchNorm(layer[0], momentum=0.9, rngs=rngs) for layer in layers)
+
+    def __call__(self, x):
+        for layer, norm in itertools.zip_longest(self.layers, self.norms):
+            x = layer(x if isinstance(layer, nnx.Conv) else x.reshape(len(x), -1))
+            x = x if norm is None else nnx.relu(norm(x))
+        return x
+
+
+def jaxq_network(layers, image, seed, weights=None, activations=None):
+    """The image itself keeps 8 bits, as is usual."""
+    model = FlaxNetwork(layers, image, seed)
+    return (
+        jaxq.quantize(model, weights, activations, rules=[jaxq.Rule("layers/0", activations=8)]) if weights else model
+    )
+
+
+def brevitas_quantizers(precision, setting="default"):
+    """Keywords for Brevitas's layers and for its ReLU. `setting` is "default", "per channel" or "learned"."""
+    from brevitas import quant
+    from brevitas.inject.enum import ScalingImplType
+    from brevitas.quant import float as minifloat
+    from brevitas.quant import float_quant_ocp as ocp
+
+    per_channel = {"weight_scaling_per_output_channel": setting != "default"}
+    if precision == "e4m3fn":
+        return {"weight_quant": ocp.Fp8e4m3OCPWeightPerTensorFloat, **per_channel}, {
+            "act_quant": ocp.Fp8e4m3OCPActPerTensorFloat
+        }
+    if precision == "e2m1":
+        fields = {"bit_width": 4, "exponent_bit_width": 2, "mantissa_bit_width": 1}
+        weight, act = minifloat.Fp8e4m3WeightPerTensorFloat, minifloat.Fp8e4m3ActPerTensorFloat
+        return {"weight_quant": weight.let(**fields), **per_channel}, {"act_quant": act.let(**fields)}
+    if precision == 1:
+        return {"weight_quant": quant.SignedBinaryWeightPerTensorConst}, {"bit_width": 1}
+    weight = {"weight_bit_width": precision, **per_channel}
+    if setting == "learned":
+        weight |= {"weight_scaling_impl_type": ScalingImplType.PARAMETER_FROM_STATS, "weight_narrow_range": False}
+    return weight, {"bit_width": precision}
+
+
+def torch_network(layers, image, seed, precision=None, setting="default"):
+    import brevitas.nn as qnn
+    import torch
+    from torch import nn
+
+    class FlattenChannelsLast(nn.Module):
+        def forward(self, x):
+            return x.movedim(1, -1).flatten(1)
+
+    weight, act = brevitas_quantizers(precision, setting) if precision else ({}, {})
+    conv, linear, relu = (
+        (qnn.QuantConv2d, qnn.QuantLinear, qnn.QuantReLU) if precision else (nn.Conv2d, nn.Linear, nn.ReLU)
+    )
+    modules = [qnn.QuantReLU(bit_width=8)] if precision else []
+    for index, (kernel, window) in enumerate(kernels(layers, image, seed)):
+        features, is_head = kernel.shape[-1], index == len(layers)
+        if window:
+            taps, stride, groups = window
+            layer = conv(
+                kernel.shape[2] * groups, features, taps, stride, taps // 2, groups=groups, bias=False, **weight
+            )
+            modules += [layer, nn.BatchNorm2d(features), relu(**act)]
+        else:
+            layer = linear(*kernel.shape, bias=is_head, **weight)
+            modules += [FlattenChannelsLast(), layer, *(() if is_head else (nn.BatchNorm1d(features), relu(**act)))]
+        layer.weight.data = torch.tensor(np.moveaxis(kernel, (-1, -2), (0, 1))).contiguous()
+    nn.init.zeros_(layer.bias)
+    return nn.Sequential(*modules)

@@ -1,0 +1,103 @@
+"""`calibrate`: ranges from data, in one pass and in constant memory."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx, traverse_util
+from rich.console import Console
+from rich.progress import track
+
+from jaxq.errors import JaxqError
+from jaxq.qat.linen import SUFFIX, QuantizedLinen
+from jaxq.qat.quantizer import quantizers_of
+from jaxq.qat.scheme import SCRATCH, Scheme
+
+
+def calibrate(
+    model: Any,
+    batches: Iterable[Any],
+    variables: Any = None,
+    *,
+    method: str | None = None,
+    percentile: float | None = None,
+    **call_options: Any,
+) -> Any:
+    """Sets the ranges of a quantized model from data. That alone is post-training quantization.
+
+    An NNX model changes in place; nothing but its quantizers does. Dropout is off, and batch norms stay in
+    the mode that they are in.
+
+    Args:
+        model: What `quantize` returned, or a module with `Quantizer`s.
+        batches: Each an array, or a tuple of the model's arguments.
+        variables: For a Linen model, its variables. Those of the float model will do.
+        method: `"mse"`, `"percentile"` or `"minmax"`, in place of each `Spec`'s own.
+        percentile: Likewise. It implies the method.
+        **call_options: Keywords for the model, or for a Linen model's `apply`.
+
+    Returns:
+        For a Linen model, the variables with the quantizers' state. Otherwise None.
+    """
+    changes = {"method": method or (percentile and "percentile"), "percentile": percentile}
+
+    def with_method(scheme: Scheme) -> Scheme:
+        given: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
+        return dataclasses.replace(scheme, spec=dataclasses.replace(scheme.spec, **given))
+
+    if hasattr(batches, "shape"):
+        raise JaxqError("batches must be an iterable of batches; for one array, pass [x]")
+    if isinstance(model, QuantizedLinen):
+        if variables is None:
+            raise JaxqError("a Linen model needs its variables: variables = calibrate(model, batches, variables)")
+        return _calibrate_linen(model.clone(calibration=with_method), _arguments(batches), variables, call_options)
+    if not isinstance(model, nnx.Module) or not quantizers_of(model):
+        raise JaxqError("the model has no quantizers: calibrate what jaxq.quantize returned")
+    return _calibrate_nnx(model, _arguments(batches), with_method, call_options)
+
+
+def _arguments(batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    console, count = Console(stderr=True), 0
+    for batch in track(batches, "Calibrating", console=console, transient=True, disable=not console.is_terminal):
+        count += 1
+        yield batch if isinstance(batch, tuple) else (batch,)
+    if not count:
+        raise JaxqError("calibrate got no batches")
+
+
+def _calibrate_nnx(
+    model: nnx.Module, batches: Iterable[Any], with_method: Callable[[Scheme], Scheme], options: Any
+) -> None:
+    observer = nnx.clone(model)
+    observer.set_attributes(deterministic=True, raise_if_not_found=False)
+    for quantizer in quantizers_of(observer).values():
+        quantizer.scheme, quantizer.mode = with_method(quantizer.scheme), "calibrate"
+        quantizer.add_state(calibrating=True)
+
+    @nnx.jit
+    def observe(observer: Any, batch: Any) -> None:
+        observer(*batch, **options)
+
+    for batch in batches:
+        observe(observer, batch)
+        jax.block_until_ready(nnx.state(observer))  # or batches would pile up in the queue
+
+    for quantizer, observed in zip(quantizers_of(model).values(), quantizers_of(observer).values()):
+        for name, variable in quantizer.state.items():
+            variable[...] = observed.state[name][...]
+        quantizer.is_calibrated = bool(np.all(quantizer.values.get("steps", 1)))
+
+
+def _calibrate_linen(model: QuantizedLinen, batches: Iterable[Any], variables: Any, options: Any) -> Any:
+    @jax.jit
+    def observe(variables: Any, batch: Any) -> Any:
+        return model.apply(variables, *batch, mutable=True, **options)[1]["params"]
+
+    params = variables["params"]
+    for batch in batches:
+        params = jax.block_until_ready(observe({**variables, "params": params}, batch))
+    flat = traverse_util.flatten_dict(params)
+    kept = {path: value for path, value in flat.items() if not (path[-1] in SCRATCH and path[-2].endswith(SUFFIX))}
+    return {**variables, "params": traverse_util.unflatten_dict(kept)}

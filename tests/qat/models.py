@@ -1,0 +1,44 @@
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+
+class MLP(nnx.Module):
+    def __init__(self, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.hidden, self.head = (
+            nnx.Linear(16, 32, rngs=rngs),
+            nnx.Linear(32, 4, bias_init=nnx.initializers.normal(), rngs=rngs),
+        )
+
+    def __call__(self, x):
+        return self.head(nnx.relu(self.hidden(x)))
+
+
+class Stack(nnx.Module):
+    """Three layers under scan and remat."""
+
+    def __init__(self):
+        self.layers = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
+            jax.random.split(jax.random.key(0), 3)
+        )
+
+    def __call__(self, x):
+        step = nnx.remat(lambda x, layer: 3 * jnp.tanh(layer(x)))
+        return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
+
+
+class LinenBlock(linen.Module):
+    @linen.compact
+    def __call__(self, x, _):
+        return x + linen.Dense(8)(linen.MultiHeadDotProductAttention(2)(x)), None
+
+
+class LinenNet(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = linen.relu(linen.Conv(8, (3,))(x))
+        x, _ = linen.scan(linen.remat(LinenBlock), variable_axes={"params": 0}, split_rngs={"params": True}, length=2)(
+            name="blocks"
+        )(x, None)
+        return linen.Dense(4, name="head")(x.mean(1))
