@@ -10,7 +10,22 @@ def percentages(name, capsys):
     return [float(number) for number in re.findall(r"([\d.]+)%", capsys.readouterr().out)]
 
 
-def test_finetune_onnx(capsys):
-    clean, before, after = percentages("finetune_onnx.py", capsys)[:3]
+def test_finetune_onnx(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clean, before, after, verified = percentages("finetune_onnx.py", capsys)
     assert clean == 96.0  # 381 of 397, as in Brevitas
     assert after > max(before + 15, 85)
+    assert verified >= 95  # a code may flip on a tie
+
+
+def test_cnn(capsys):
+    assert percentages("qat_cnn.py", capsys)[0] > 90
+
+
+def test_transformer(capsys):
+    assert percentages("qat_transformer.py", capsys)[0] > 99
+
+
+def test_linen(capsys):
+    in_float, calibrated, trained = percentages("qat_linen.py", capsys)
+    assert in_float > 88 and trained > calibrated + 3

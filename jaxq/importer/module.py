@@ -60,7 +60,7 @@ class OnnxModule(nnx.Module):
         self.log_gains = nnx.data({key: nnx.Param(value) for key, value in variables["log_gains"].items()})
         self.statistics = nnx.data({key: nnx.BatchStat(value) for key, value in variables["statistics"].items()})
         self.frozen = nnx.data({key: Frozen(value) for key, value in variables["frozen"].items()})
-        self.quantizers = nnx.data({})
+        self.quantizers: dict[str, NodeQuantizers] = nnx.data({})
         self.precision = precision
         # `train()` and `eval()` set these two. None, as in the backend, does what the file says.
         self.use_running_average: bool | None = True

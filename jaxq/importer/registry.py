@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import onnx
@@ -103,9 +103,9 @@ def is_registered(domain: str, op_type: str) -> bool:
     return (canonical_domain(domain), op_type) in _OPERATORS
 
 
-def operators() -> Iterator[tuple[str, str, int]]:
-    """Each operator's domain, name and first opset."""
-    return ((domain, op_type, min(versions)) for (domain, op_type), versions in sorted(_OPERATORS.items()))
+def operators() -> list[tuple[str, str]]:
+    """Each operator's domain and name."""
+    return sorted(_OPERATORS)
 
 
 def find(node: Node) -> Operator | None:

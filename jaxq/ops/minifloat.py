@@ -46,7 +46,7 @@ def round_float(
 
 
 @kernel
-def round_mantissa(x: Array, *, bits: int, mode: str = "ROUND") -> Array:
+def round_mantissa(x: Array, *, bits: int, mode: str) -> Array:
     """Keeps `bits` bits of the mantissa: with none, gives a power of two."""
     return round_float(x, bits, 127, mode)
 

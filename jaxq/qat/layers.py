@@ -60,7 +60,7 @@ class Site:
             )
         if not has_grid:
             raise JaxqError(
-                f"layer {self.path!r}: a quantized bias needs inputs with one scale, and weights with one or one per channel"
+                f"layer {self.path!r}: a quantized bias needs one input scale, and weight scales not in blocks"
             )
         return formats.bias
 

@@ -115,7 +115,8 @@ class QuantizedLinen(linen.Module):
         if scheme.spec.scaling == "moving_average":
             raise JaxqError(f"{label}: a Linen model has no moving averages; use a learned or dynamic scale")
         scheme = self.calibration(scheme) if self.calibration else scheme
-        initial, stored = scheme.initial(bool(self.calibration)), layer.get_variable("params", key, {})
+        initial = scheme.initial(bool(self.calibration))
+        stored: Mapping[str, Array] = layer.get_variable("params", key, {})
         if not writable and initial.keys() - stored.keys():
             raise JaxqError(f"{label} has no state in these variables: get them from jaxq.calibrate or from init")
         state = {part: jnp.asarray(stored.get(part, value)) for part, value in initial.items()}

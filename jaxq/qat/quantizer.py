@@ -58,7 +58,7 @@ class Quantizer(nnx.Module):
         self.mode: Mode = "train"
         self.has_seen_data = False  # as far as is known outside jit
         self.is_calibrated = False
-        self.state = nnx.data({})
+        self.state: dict[str, nnx.Variable[Array]] = nnx.data({})
         self.add_state()
 
     def add_state(self, calibrating: bool = False) -> None:

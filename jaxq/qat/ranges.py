@@ -60,7 +60,7 @@ def from_histogram(histogram: Array, low: Array, high: Array) -> Data:
 
 def percentile(data: Data, percent: float) -> Bounds:
     """Cuts off as much at each end as `percent` leaves over."""
-    values, counts = lax.sort_key_val(*jnp.broadcast_arrays(data.values, data.counts))
+    values, counts = lax.sort_key_val(data.values, jnp.broadcast_to(data.counts, data.values.shape))
     cut = counts.sum(1, keepdims=True) * (1 - percent / 100)
     kept = (counts.cumsum(1) > cut) & (lax.cumsum(counts, 1, reverse=True) > cut)
     low, high = values.min(1, initial=0, where=kept, keepdims=True), values.max(1, initial=0, where=kept, keepdims=True)

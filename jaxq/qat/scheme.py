@@ -136,14 +136,15 @@ class Scheme:
         narrow_enough = grid.bits in _NORMAL_REACH and not (grid.minifloat or spec.learn_bits)
         if narrow_enough and (spec.scaling == "learned" or grid.bits == 1):
             reach = jnp.sqrt(jnp.square(x).mean(axes, keepdims=keep)) * _NORMAL_REACH[grid.bits]
-            reach = round_mantissa(reach, bits=7)  # so that the order of the sum does not show
+            reach = round_mantissa(reach, bits=7, mode="ROUND")  # so that the order of the sum does not show
         else:
             reach = abs(x).max(axes, initial=0, keepdims=keep)
         return -reach, reach
 
     def _quantize(self, state: State, x: Array, bounds: Bounds) -> tuple[Array, Array]:
-        spec, grid, bits, signed, zero_point = self.spec, self.grid, self.bits(state), self.signed(state), 0
-        low, high = bounds
+        spec, grid, bits, signed, (low, high) = self.spec, self.grid, self.bits(state), self.signed(state), bounds
+        zero_point: Array = 0
+        last: Array
         if grid.minifloat:
             first, last = -grid.minifloat.max, grid.minifloat.max
         else:

@@ -14,9 +14,15 @@ from jaxq.ops.rounding import mode_of
 
 MX_BLOCK = 32
 _MX_ELEMENTS = {
-    **{"mxfp8": "e4m3fn", "mxfp8e4m3": "e4m3fn", "mxfp8e5m2": "e5m2"},
-    **{"mxfp6": "e2m3", "mxfp6e2m3": "e2m3", "mxfp6e3m2": "e3m2"},
-    **{"mxfp4": "e2m1", "mxfp4e2m1": "e2m1", "mxint8": "INT8"},
+    "mxfp8": "e4m3fn",
+    "mxfp8e4m3": "e4m3fn",
+    "mxfp8e5m2": "e5m2",
+    "mxfp6": "e2m3",
+    "mxfp6e2m3": "e2m3",
+    "mxfp6e3m2": "e3m2",
+    "mxfp4": "e2m1",
+    "mxfp4e2m1": "e2m1",
+    "mxint8": "INT8",
 }
 
 
@@ -124,7 +130,7 @@ def _format_of(format: Any) -> int | str | DataType:
     return datatype(format)
 
 
-def _require(condition: bool, message: str) -> None:
+def _require(condition: Any, message: str) -> None:
     if not condition:
         raise JaxqError(message)
 

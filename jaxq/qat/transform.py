@@ -42,11 +42,11 @@ def quantize(
     evaluating = next((flag for flag in flags if flag is not None), False)
     sites = list(hooks.sites_of(model))
     policy.check([site.path for site, _ in sites])
-    placed = set(map(id, earlier := quantizers_of(model).values()))
+    placed = set(quantizers_of(model).values())
     for site, install in sites:
         install(policy.formats(site.path))
     for quantizer in quantizers_of(model).values():
-        if id(quantizer) not in placed:
+        if quantizer not in placed:
             quantizer.use_running_average = evaluating
     warn_of_float(_float_shapes(model, reachable=True))
     return model
@@ -59,8 +59,11 @@ def float_parameters(model: nnx.Module) -> dict[str, tuple[int, ...]]:
 
 def _float_shapes(model: nnx.Module, reachable: bool) -> dict[str, tuple[int, ...]]:
     """With `reachable`, leaves out what stays in float only because the user said so."""
-    covered = [variable for quantizer in quantizers_of(model).values() for variable in quantizer.state.values()]
+    covered: list[Any] = [
+        variable for quantizer in quantizers_of(model).values() for variable in quantizer.state.values()
+    ]
     stacked = {}
+    layer: Any
     for path, layer in nnx.iter_modules(model):
         if hooks.kind_of(layer):
             hook, (kernel, shape) = layer.promote_dtype, hooks.kernel_of(layer)

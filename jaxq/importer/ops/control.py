@@ -164,4 +164,4 @@ def batched_scan(lengths: Any, *inputs: Array, body: Body, num_scan_inputs: int,
     if lengths is not None:
         raise JaxqError("sequence_lens of Scan at opset 8 is not supported; convert the model to opset 9 or later")
     options = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
-    return jax.vmap(lambda *row: scan(*row, **options))(*inputs)  # type: ignore[arg-type]
+    return jax.vmap(lambda *row: scan(*row, **options))(*inputs)

@@ -38,7 +38,8 @@ def batch_normalization(
 ) -> tuple[Array, ...]:
     (wide,), run = widen(x), context.interpreter
     mean, var = running_mean.astype(wide.dtype), running_var.astype(wide.dtype)
-    if training_mode if run.batch_statistics is None else run.batch_statistics:
+    # Without an epsilon no batch can be normalized. Exporters write a fixed gain and bias that way.
+    if training_mode if run.batch_statistics is None else run.batch_statistics and epsilon > 0:
         if run.nested:
             raise JaxqError("batch statistics cannot be trained inside If, Loop or Scan; use model.eval()")
         axes = [0, *range(2, x.ndim)] if spatial else [0]

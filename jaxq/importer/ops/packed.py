@@ -97,5 +97,5 @@ def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: 
     """GGUF's block formats, many with codebooks, which the onnx package decodes."""
     check_size(shape)
     node = onnx.helper.make_node("DequantizePacked", ["x"], ["y"], format=format, shape=shape)
-    (y,) = ReferenceEvaluator(node).run(None, {"x": x})  # type: ignore[misc]
+    (y,) = ReferenceEvaluator(node).run(None, {"x": x})
     return context.cast(jnp.asarray(y), dtype_of(output_dtype))

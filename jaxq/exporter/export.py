@@ -1,0 +1,93 @@
+"""`to_onnx`."""
+
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import onnx
+
+from jaxq.errors import JaxqError
+from jaxq.exporter import imported, native, qdq, qonnx, targets
+from jaxq.exporter.draft import Draft, is_qonnx, walk
+from jaxq.exporter.saving import save
+from jaxq.importer import OnnxModule
+from jaxq.ops.arguments import choice
+
+
+def to_onnx(
+    model: Any,
+    *example_inputs: Any,
+    format: Literal["qonnx", "qdq"] | None = None,
+    path: str | os.PathLike[str] | None = None,
+    dynamic_batch: bool = False,
+    channels_first: bool = False,
+    variables: Any = None,
+) -> onnx.ModelProto:
+    """Exports a model as it computes in eval mode. What the format cannot express exactly is refused.
+
+    Args:
+        model: An NNX module, a Linen module, a function, or a model from `from_onnx`. The last goes back
+            into its own graph, and needs neither example inputs nor a format.
+        *example_inputs: Arguments for the model. Only their shapes and types count.
+        format: `"qonnx"` for FINN and hls4ml, or `"qdq"` for standard ONNX. By default an imported model
+            keeps its dialect, and anything else becomes QONNX.
+        path: Where to save it. Past 2 GB, tensors go to a file beside it.
+        dynamic_batch: Whether the first axis of each input may have any size.
+        channels_first: Whether float inputs and outputs of rank 3 or more have their last axis second.
+        variables: Those of a Linen model.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> from flax import nnx
+    >>> model = jaxq.quantize(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), weights=4, activations=None)
+    >>> [node.op_type for node in to_onnx(model, jnp.ones((1, 3))).graph.node]
+    ['Quant', 'MatMul', 'Add']
+    """
+    if format is not None:
+        choice("format", format, ("qonnx", "qdq"))
+    if isinstance(model, OnnxModule):
+        if dynamic_batch or channels_first:
+            raise JaxqError(
+                "an imported model keeps its own inputs; dynamic_batch and channels_first are for Flax models"
+            )
+        draft = _write_back(model, example_inputs, format)
+    else:
+        draft = native.draft_of(model, example_inputs, variables, format or "qonnx", dynamic_batch, channels_first)
+        if format == "qdq":
+            targets.repeat_quantizers(draft)
+            qdq.lower(draft)
+        else:
+            targets.fold_biases(draft)
+            targets.scale_after_products(draft)
+            targets.hoist_quantizers(draft)
+            qonnx.raise_quantizers(draft)
+            qonnx.annotate(draft, keep_inferred=False)
+    proto = draft.finish()
+    if path is not None:
+        save(proto, pathlib.Path(path))
+    return proto
+
+
+def _write_back(model: OnnxModule, examples: Sequence[Any], format: str | None) -> Draft:
+    draft, added = imported.draft_of(model), any(layer.names for layer in model.quantizers.values())
+    was_qonnx = any(map(is_qonnx, walk(draft.nodes)))
+    was_qdq = any("quantize" in node.op_type.lower() for node in walk(draft.nodes))
+    format = format or (added and ("qdq" if was_qdq and not was_qonnx else "qonnx")) or None
+    if format == "qdq" and (added or was_qonnx):
+        imported.upgrade(draft, 21)  # GroupNormalization changes there, and lowering may raise the opset
+    elif added:
+        imported.upgrade(draft, qonnx.OPSET)
+    if format or not all(info.type.WhichOneof("value") for info in draft.model.graph.output):
+        imported.learn_types(draft)
+    if added:
+        imported.add_quantizers(draft, model, examples)
+
+    if format == "qdq":
+        qdq.lower(draft)
+    elif format == "qonnx":
+        qonnx.raise_quantizers(draft)
+    # Learned scales can make an inferred label untrue.
+    if format == "qonnx" or (format is None and draft.model.graph.quantization_annotation):
+        qonnx.annotate(draft, keep_inferred=not (model.plan.gains or added), infer=bool(format or model.plan.gains))
+    draft.types.clear()  # some were stand-ins; the file's own declarations remain
+    return draft

@@ -1,0 +1,293 @@
+"""A rule for each of jaxq's own functions. One that returns None leaves the function's body to be walked."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.exporter import primitives
+from jaxq.exporter.draft import SHIFT_AFTER, collapsed
+from jaxq.exporter.primitives import as_tensor, number, typed
+from jaxq.exporter.tensors import Constant, Quantized, Tensor, Value, Writer, scope_of
+from jaxq.importer.registry import QONNX
+from jaxq.ops.kernel import Call
+
+QUANTIZERS = {"int_quant", "float_quant", "bipolar_quant", "trunc", "quantize_linear", "dequantize_linear"}
+KERNELS: dict[str, Callable[..., Value | None]] = {}
+
+
+def rule(function: Any) -> Any:
+    KERNELS[function.__name__] = function
+    return function
+
+
+def _aligned(writer: Writer, y: Any, operands: Sequence[Value], call: Call) -> list[Value]:
+    """The operands with the rank of the result, in which vmap may have put an axis anywhere."""
+    rank, unmapped = len(y.shape), np.broadcast_shapes(*((1,) * len(shape) for shape in call.shapes))
+    if rank == len(unmapped) or all(x.shape == y.shape or np.prod(x.shape) == 1 for x in operands[1:]):
+        mapped: dict[int, int] = {}
+        target = None
+    else:
+        whole = tuple(
+            next((n for n in sizes if n != 1), 1)
+            for sizes in zip(*((1,) * (len(unmapped) - len(s)) + s for s in call.shapes))
+        )
+        target = _mapped_axis(y.shape, whole)
+        mapped = {i: _mapped_axis(x.shape, s) for i, (x, s) in enumerate(zip(operands, call.shapes)) if x.shape != s}
+
+    def align(index: int, x: Value) -> Value:
+        own = [axis for axis in range(len(x.shape)) if axis != mapped.get(index)]
+        axes: list[int | None] = [*[None] * (rank - (target is not None) - len(own)), *own]
+        if target is not None:
+            axes.insert(target, mapped.get(index))
+        shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
+        if isinstance(x, Constant):
+            return dataclasses.replace(x, value=x.value.transpose([a for a in axes if a is not None]).reshape(shape))
+        return x if shape == x.shape and target is None else as_tensor(writer, x).view(axes, shape)
+
+    return [align(index, x) for index, x in enumerate(operands)]
+
+
+def _mapped_axis(shape: tuple[Any, ...], unmapped: tuple[Any, ...]) -> int:
+    places = [axis for axis in range(len(shape)) if shape[:axis] + shape[axis + 1 :] == unmapped]
+    if len(places) != 1 and not (places and shape[places[0]] == 1):
+        raise JaxqError(f"cannot tell which axis of {shape} is mapped by vmap; use one vmap, with a size of its own")
+    return places[0]
+
+
+def _quantizer(writer: Writer, y: Any, op_type: str, operands: dict[str, Value], **attributes: Any) -> Value:
+    x, scale, *_ = operands.values()
+    label = (isinstance(x, Constant) and x.label) or next(
+        (scope_of(v.label) for v in operands.values() if isinstance(v, Constant) and v.label), ""
+    )
+    layer = f"the quantizer of {label!r}" if label else "a quantizer"
+    if y.dtype != np.float32:
+        raise JaxqError(f"{layer} works in {y.dtype}; export the model with float32 as its dtype")
+    if isinstance(scale, Constant) and not np.isfinite(scale.value).all():
+        raise JaxqError(f"the range of {layer} was never set: call jaxq.calibrate, or train the model first")
+    if attributes.get("rounding_mode") == "STOCHASTIC":
+        raise JaxqError(f"{layer} rounds stochastically, which ONNX cannot; export it without a key")
+    if all(isinstance(value, Constant) for value in operands.values()):
+        arrays = {name: np.broadcast_to(value.value.astype(np.float32), y.shape) for name, value in operands.items()}  # type: ignore[union-attr]
+        return Quantized(op_type, arrays, attributes, label)
+    writer.draft.scope = label or writer.draft.scope
+
+    def parameter(name: str, value: Value) -> Value:
+        if not isinstance(value, Constant):
+            return value
+        return Constant(collapsed(value.value).astype(np.float32), f"{writer.draft.scope}/{name}".lstrip("/"))
+
+    inputs = [x, *(parameter(name, value) for name, value in list(operands.items())[1:])]
+    return writer.elementwise(op_type, inputs, y, domain=QONNX, **attributes)
+
+
+def _one_number(name: str, x: Value) -> Any:
+    if not isinstance(x, Constant) or collapsed(x.value).ndim:
+        raise JaxqError(f"a quantizer's {name} must be one constant number to be exported")
+    return x.value.flat[0].item()
+
+
+@rule
+def int_quant(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    x, scale, zero_point, bits, signed = _aligned(writer, y, operands[:5], call._replace(shapes=call.shapes[:5]))
+    shifts = not isinstance(zero_point, Constant) or zero_point.value.any()
+    width, is_signed = _one_number("bit_width", bits), _one_number("signedness", signed)
+    if width == 1 and is_signed and not shifts and (not isinstance(scale, Constant) or not (scale.value < 0).any()):
+        return _quantizer(writer, y, "BipolarQuant", {"x": x, "scale": scale})
+    attributes = {
+        "signed": int(is_signed),
+        "narrow": int(call.options["narrow"]),
+        "rounding_mode": call.options["mode"],
+    }
+    attributes |= {SHIFT_AFTER: 1} if shifts and call.options["shift_after_rounding"] else {}
+    return _quantizer(
+        writer, y, "Quant", {"x": x, "scale": scale, "zero_point": zero_point, "bit_width": bits}, **attributes
+    )
+
+
+@rule
+def bipolar_quant(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    return _quantizer(writer, y, "BipolarQuant", dict(zip(("x", "scale"), _aligned(writer, y, operands, call))))
+
+
+@rule
+def float_quant(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    names = ("x", "scale", "exponent_bits", "mantissa_bits", "exponent_bias", "max_val")
+    named = dict(zip(names, _aligned(writer, y, operands[:6], call._replace(shapes=call.shapes[:6]))))
+    exponent_bits, mantissa_bits, bias, top = (_one_number(name, named[name]) for name in names[2:])
+    largest = (2 - 2.0**-mantissa_bits) * 2.0 ** min(2**exponent_bits - 1 - bias, 127)
+    named["max_val"] = number(min(top, largest), y)
+    overflow = call.options["overflow"]
+    flags = {
+        "saturation": overflow == "saturate",
+        "has_inf": overflow == "inf",
+        "has_nan": overflow == "nan",
+        "has_subnormal": True,
+    }
+    return _quantizer(
+        writer, y, "FloatQuant", named, rounding_mode=call.options["mode"], **{k: int(v) for k, v in flags.items()}
+    )
+
+
+@rule
+def trunc(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    x, scale, zero_point, in_bits, out_bits, *rescaled = _aligned(writer, y, operands, call)
+    named = {"x": x, "scale": scale, "zero_point": zero_point, "in_bit_width": in_bits}
+    attributes = {"rounding_mode": call.options["mode"]}
+    if rescaled:
+        named["out_scale"] = rescaled[0]
+        attributes |= {name: int(call.options[name]) for name in ("signed", "narrow")}
+        writer.draft.require(2, QONNX)
+    return _quantizer(writer, y, "Trunc", named | {"out_bit_width": out_bits}, **attributes)
+
+
+def _require_unmapped(operands: Sequence[Value], call: Call) -> None:
+    if tuple(x.shape for x in operands) != call.shapes:
+        raise JaxqError(f"{call.kernel} cannot be exported under vmap")
+
+
+@rule
+def multi_threshold(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    _require_unmapped(operands, call)
+    x, thresholds, out_scale, out_bias = operands
+    x, axis = as_tensor(writer, x), call.options["axis"]
+    layout = "".join("C" if a == axis else "N" if place == 0 else "W" for place, a in enumerate(x.order))
+    affine = {
+        "out_scale": float(_one_number("out_scale", out_scale)),
+        "out_bias": float(_one_number("out_bias", out_bias)),
+    }
+    counts = affine == {"out_scale": 1, "out_bias": 0}
+    dtype = f"UINT{thresholds.shape[1].bit_length()}" if counts else "FLOAT32"
+    inputs = [writer.place(x, x.order), writer.place(thresholds)]
+    return writer.node(
+        "MultiThreshold", inputs, y, x.order, domain=QONNX, out_dtype=dtype, data_layout=layout, **affine
+    )
+
+
+def _linear(op_type: str, writer: Writer, y: Any, operands: list[Value], call: Call, code_type: Any) -> Tensor:
+    x, scale, zero_point = operands
+    axis, block_size = call.options["axis"], call.options["block_size"]
+    if axis is not None or scale.shape != call.shapes[1] or zero_point.shape != call.shapes[2]:
+        _require_unmapped(operands, call)
+    if not isinstance(zero_point, Constant) or scale.dtype != np.float32:
+        raise JaxqError(f"{call.kernel} needs a constant zero point and a float32 scale to be exported")
+    shape = () if axis is None else scale.shape
+    zero_points = np.broadcast_to(zero_point.value.reshape(zero_point.shape if shape else ()), shape).astype(code_type)
+    scale = primitives.reshape(writer, typed(scale.dtype, shape), scale, new_sizes=shape, dimensions=None)
+    inputs = [writer.place(x), writer.place(scale), writer.draft.constant(zero_points, "zero_point")]
+    options = {
+        "axis": axis,
+        "block_size": block_size or None,
+        "saturate": None if call.options.get("saturate", True) else 0,
+    }
+    writer.draft.require(opset_for(code_type, block_size > 0))
+    return writer.node(
+        op_type, inputs, typed(code_type if op_type == "QuantizeLinear" else y.dtype, y.shape), **options
+    )
+
+
+def opset_for(dtype: Any, new_attributes: bool) -> int:
+    """The opset that Q and DQ need for a type, and perhaps for `block_size` or `output_dtype`."""
+    firsts = {"float6": 28, "int2": 25, "float4": 23, "int4": 21, "int16": 21}
+    return next((opset for part, opset in firsts.items() if part in np.dtype(dtype).name), 21 if new_attributes else 19)
+
+
+@rule
+def quantize_linear(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    codes = _linear("QuantizeLinear", writer, y, operands, call, call.options["dtype"])
+    return codes if codes.dtype == y.dtype else primitives.cast(writer, y, codes)
+
+
+@rule
+def dequantize_linear(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value | None:
+    x = operands[0]
+    if x.dtype == np.float32:  # codes that were kept as floats for their gradient
+        cast = writer.draft.makers().get(getattr(x, "name", ""))
+        if not isinstance(x, Tensor) or cast is None or cast.op_type != "Cast":
+            return None
+        x = dataclasses.replace(x, name=cast.input[0], dtype=writer.draft.types[cast.input[0]][0])
+    return _linear("DequantizeLinear", writer, y, [x, *operands[1:]], call, x.dtype)
+
+
+@rule
+def pad(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value | None:
+    (x, fill), widths, mode = operands, call.options["widths"], call.options["mode"]
+    if isinstance(x, Quantized) and isinstance(fill, Constant):
+        x = as_tensor(writer, x)
+    kept = [size + min(begin, 0) + min(end, 0) for size, (begin, end) in zip(x.shape, widths)]
+    bounces = mode == "reflect" and any(
+        max(w) > 0 and max(w) >= size for w, size in zip(widths, kept)
+    )  # which runtimes reject
+    if len(x.shape) != len(widths) or bounces:
+        return None
+    if mode == "wrap":
+        writer.draft.require(19)
+    return primitives.pad(
+        writer, y, x, fill if mode == "constant" else None, padding_config=[(*w, 0) for w in widths], mode=mode
+    )
+
+
+@rule
+def unfold(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    """One Gather from the flattened, padded image."""
+    _require_unmapped(operands, call)
+    (x, fill), windows = operands, call.options["windows"]
+    image = [w.padded for w in windows]
+    config = [(0, 0, 0)] * 2 + [(w.begin, w.end, 0) for w in windows]
+    padded = primitives.pad(writer, typed(x.dtype, (*x.shape[:2], *image)), x, fill, padding_config=config)
+    flat = writer.reshape(writer.place(padded), x.dtype, (*x.shape[:2], int(np.prod(image))))
+    taps, corners = (
+        np.indices([getattr(w, size) for w in windows]).reshape(len(windows), -1) for size in ("taps", "count")
+    )
+    indices = np.ravel_multi_index(
+        [t[:, None] * w.dilation + c * w.stride for w, t, c in zip(windows, taps, corners)], image
+    )
+    columns = writer.draft.add("Gather", [flat, indices], (y.dtype, (*x.shape[:2], *indices.shape)), axis=2)
+    return writer.given(writer.reshape(columns, y.dtype, y.shape), y.dtype, y.shape)
+
+
+@rule
+def col2im(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    _require_unmapped(operands, call)
+    windows = call.options["windows"]
+    if len(windows) == 1:  # the operator is defined from two dimensions on
+        windows = (windows[0]._replace(size=1, taps=1, stride=1, dilation=1, begin=0, end=0), *windows)
+    size, taps, strides, dilations, begins, ends = map(list, zip(*windows))
+    writer.draft.require(18)
+    inputs, image = [writer.place(operands[0]), size, taps], typed(y.dtype, (*y.shape[:2], *size))
+    result = writer.node("Col2Im", inputs, image, strides=strides, dilations=dilations, pads=begins + ends)
+    return primitives.reshape(writer, y, result, new_sizes=y.shape, dimensions=None)
+
+
+@rule
+def divide(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    return writer.elementwise("Div", _aligned(writer, y, operands, call), y)
+
+
+@rule
+def fence(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    return operands[0]
+
+
+def _node(writer: Writer, y: Any, op_type: str, *inputs: Any) -> Tensor:
+    values = [x if isinstance(x, Value) else number(x, y) for x in inputs]
+    return writer.elementwise(op_type, values, typed(bool, y.shape) if op_type == "Greater" else y)
+
+
+@rule
+def binade(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    """Log is not exact, so take the nearest power of two and step down if it is too large."""
+    node = functools.partial(_node, writer, y)
+    size = node("Abs", operands[0])
+    nearest = node("Pow", 2, node("Round", node("Div", node("Log", size), np.log(2))))
+    return node("Where", node("Greater", nearest, size), node("Mul", nearest, 0.5), nearest)
+
+
+@rule
+def round_mantissa(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
+    node = functools.partial(_node, writer, y)
+    step = node("Max", node("Mul", binade(writer, y, operands, call), 2.0 ** -call.options["bits"]), 2.0**-126)
+    return node("Mul", node(call.options["mode"].title(), node("Div", operands[0], step)), step)
