@@ -8,13 +8,20 @@ import warnings
 import jax
 import numpy as np
 
-from benchmarks import quantizers
+from benchmarks import imported, patches, quantizers, training
 from benchmarks.harness import measure, report
 
 # Each suite, with the packages that its peers need.
 SUITES = {
     "quantizers": (quantizers.forward, []),
     "gradients": (quantizers.with_gradients, ["torch", "brevitas"]),
+    "col2im": (patches.col2im, ["torch"]),
+    "unfold": (patches.unfold, ["torch"]),
+    "pad": (patches.pad, ["torch"]),
+    "training": (training.steps, ["torch", "brevitas"]),
+    "qonnx": (imported.qonnx_models, []),
+    "onnx": (imported.standard_models, ["torch", "huggingface_hub"]),
+    "eager": (imported.eager_calls, []),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

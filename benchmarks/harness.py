@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-ROUNDS = 7
+ROUNDS = 5
 SLICE_SECONDS = 0.06  # of calls to one contender, before the next has its turn
 
 
@@ -21,6 +21,7 @@ class Case:
     peers: dict[str, Callable]
     tolerance: float = 1e-4  # relative to the norm
     compared: int | None = None  # how many of the results must agree, if not all
+    warm_up: int = 2  # further calls of ours before the timing
     note: Callable[[], str] = str
 
 
@@ -38,6 +39,17 @@ class Result:
     @property
     def ratio(self):
         return statistics.median(self.ratios)
+
+
+def ort_call(model, *inputs):
+    """ONNX Runtime with all its optimizations."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    feed = {port.name: x for port, x in zip(session.get_inputs(), inputs)}
+    return lambda: session.run(None, feed)
 
 
 def timed(function):
@@ -67,6 +79,8 @@ def measure(case):
         for a, b in list(zip(flat(result), flat(expected), strict=True))[: case.compared]:
             if not (error := np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)) <= case.tolerance:
                 raise AssertionError(f"{case.name}: {name} disagrees with jaxq by {error:.2g}")
+    for _ in range(case.warm_up):
+        timed(case.ours)
     contenders = {"jaxq": case.ours, **case.peers}
     rounds = [{name: median_time(function) for name, function in contenders.items()} for _ in range(ROUNDS)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in contenders}

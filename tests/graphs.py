@@ -43,7 +43,8 @@ def run_ort(model, *inputs):
     return session.run(None, {port.name: np.asarray(x) for port, x in zip(session.get_inputs(), inputs, strict=True)})
 
 
-def run_qonnx(model, *inputs):
+def qonnx_model(model, *inputs):
+    """The model with the shapes that qonnx's executor needs, for these inputs."""
     wrapper = peer("qonnx.core.modelwrapper").ModelWrapper(model, make_deepcopy=True)
     stored = {tensor.name for tensor in model.graph.initializer}
     ports = [port for port in wrapper.graph.input if port.name not in stored]
@@ -53,8 +54,14 @@ def run_qonnx(model, *inputs):
     del wrapper.graph.value_info[:]
     for port in wrapper.graph.output:
         port.type.tensor_type.ClearField("shape")
-    wrapper = wrapper.transform(peer("qonnx.transformation.infer_shapes").InferShapes())
-    outputs = peer("qonnx.core.onnx_exec").execute_onnx(wrapper, {p.name: np.asarray(x) for p, x in zip(ports, inputs)})
+    return wrapper.transform(peer("qonnx.transformation.infer_shapes").InferShapes())
+
+
+def run_qonnx(model, *inputs):
+    wrapper = qonnx_model(model, *inputs)
+    ports = [port for port in wrapper.graph.input if wrapper.get_initializer(port.name) is None]
+    feed = {port.name: np.asarray(x) for port, x in zip(ports, inputs)}
+    outputs = peer("qonnx.core.onnx_exec").execute_onnx(wrapper, feed)
     return [outputs[port.name] for port in wrapper.graph.output]
 
 

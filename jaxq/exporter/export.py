@@ -41,7 +41,7 @@ def to_onnx(
     >>> from flax import nnx
     >>> model = jaxq.quantize(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), weights=4, activations=None)
     >>> [node.op_type for node in to_onnx(model, jnp.ones((1, 3))).graph.node]
-    ['Quant', 'MatMul', 'Add']
+    ['Quant', 'MatMul', 'Mul', 'Add']
     """
     if format is not None:
         choice("format", format, ("qonnx", "qdq"))

@@ -1,19 +1,25 @@
 """Unfold and its transpose, Col2Im, in any number of dimensions."""
 
+import functools
+import itertools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array, Ints
+from jaxq.ops.arithmetic import with_gradient_of
 from jaxq.ops.kernel import kernel
 from jaxq.ops.linear import dequantize_linear, quantize_linear
 from jaxq.ops.padding import fill_value, pad_constant
 from jaxq.ops.windows import Window, windows_of
+
+_MOST_TERMS = 36
 
 
 def unfold(
@@ -50,13 +56,34 @@ def unfold(
 
 @kernel
 def _unfold(x: Array, fill: Array, *, windows: tuple[Window, ...]) -> Array:
-    batch, channels = x.shape[:2]
     x = pad_constant(x, fill, ((0, 0), (0, 0), *((w.begin, w.end) for w in windows)))
-    for done, w in enumerate(reversed(windows), 1):
-        starts = range(0, w.span, w.dilation)
-        taps = [lax.slice_in_dim(x, i, i + (w.count - 1) * w.stride + 1, w.stride, x.ndim - done) for i in starts]
-        x = jnp.stack(taps, 2)
-    return x.reshape(batch, channels * math.prod(w.taps for w in windows), math.prod(w.count for w in windows))
+    windows = tuple(w._replace(size=w.padded, begin=0, end=0) for w in windows)
+    columns = _gather_windows(x, windows)
+    if not arguments.is_float(x.dtype):
+        return columns
+    # The gather's own transpose would be a slow scatter.
+    (surrogate,) = jax.linear_transpose(lambda c: _fold(c, windows), columns)(x)
+    return with_gradient_of(columns, surrogate)
+
+
+def _gather_windows(x: Array, windows: tuple[Window, ...]) -> Array:
+    """Splits each axis into its phases modulo the stride. What one tap sees is then a dense block."""
+    (batch, channels), rank, counts = x.shape[:2], len(windows), [w.count for w in windows]
+    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * 2 + [(0, _rounds(w) * w.stride - w.size, 0) for w in windows])
+    x = x.reshape(batch, channels, *(size for w in windows for size in (_rounds(w), w.stride)))
+    x = x.transpose(0, 1, *range(3, x.ndim, 2), *range(2, x.ndim, 2))
+    if any(w.taps != w.stride or w.span != w.taps for w in windows):
+        taps = np.indices([w.taps for w in windows]).reshape(rank, -1).T * [w.dilation for w in windows]
+        starts = np.concatenate(np.divmod(taps, [w.stride for w in windows])[::-1], 1).astype(np.int32)
+        inner = tuple(range(2, 2 + 2 * rank))
+        numbers = lax.GatherDimensionNumbers((0, 1, *range(3, 3 + rank)), inner[:rank], inner)
+        x = lax.gather(x, starts, numbers, (batch, channels, *[1] * rank, *counts), mode="promise_in_bounds")
+    return x.reshape(batch, channels * math.prod(w.taps for w in windows), math.prod(counts))
+
+
+def _rounds(window: Window) -> int:
+    """How many strides the windows cover."""
+    return window.count + (window.span - 1) // window.stride
 
 
 def col2im(
@@ -87,20 +114,44 @@ def col2im(
 
 @kernel
 def _col2im(columns: Array, *, windows: tuple[Window, ...]) -> Array:
-    taps = [w.taps for w in windows]
-    x = columns.reshape(len(columns), columns.shape[1] // math.prod(taps), *taps, *(w.count for w in windows))
+    return _fold(columns, windows)
+
+
+def _fold(columns: Array, windows: tuple[Window, ...]) -> Array:
+    taps, rank = [w.taps for w in windows], len(windows)
+    x = columns.reshape(columns.shape[0], columns.shape[1] // math.prod(taps), *taps, *(w.count for w in windows))
     if arguments.is_float(x.dtype) and x.dtype.itemsize < 4:
         x = x.astype(jnp.float32)
-    for done, w in enumerate(windows):
-        total = None
-        for tap, piece in enumerate(jnp.unstack(x, axis=2)):
-            begin = tap * w.dilation - w.begin
-            config = [(0, 0, 0)] * piece.ndim
-            config[done - len(windows)] = (begin, w.size - begin - (w.count - 1) * w.stride - 1, w.stride - 1)
-            placed = lax.pad(piece, jnp.zeros((), x.dtype), config)
-            total = placed if total is None else total + placed
-        x = total
+    # All axes at once take one pass over memory, but as many terms as windows overlap in one place.
+    at_once = math.prod(len(_pieces(w)) for w in windows) <= _MOST_TERMS
+    for first in [0] if at_once else range(rank):
+        x = _fold_axes(x, windows[first:] if at_once else windows[first : first + 1], first - rank)
     return x.astype(columns.dtype)
+
+
+def _pieces(window: Window) -> list[range]:
+    """Runs of taps that fall side by side within one stride."""
+    step = window.stride if window.dilation == 1 else 1
+    return [range(tap, min(tap + step, window.taps)) for tap in range(0, window.taps, step)]
+
+
+def _fold_axes(x: Array, windows: tuple[Window, ...], first: int) -> Array:
+    """Folds the tap axes from 2 on into the image axes from `first` on, which counts from the end."""
+    count, zero, terms = len(windows), np.zeros((), x.dtype), []
+    image_axes = range(x.ndim + first, x.ndim + first + count)
+    for pieces in itertools.product(*map(_pieces, windows)):
+        config = [(0, 0, 0)] * x.ndim
+        for tap_axis, (image_axis, w, taps) in enumerate(zip(image_axes, windows, pieces), 2):
+            shift, phase = divmod(taps.start * w.dilation, w.stride)
+            config[tap_axis] = phase, w.stride - phase - len(taps), 0
+            config[image_axis] = shift, _rounds(w) - w.count - shift, 0
+        terms.append(lax.pad(x[:, :, *(slice(taps.start, taps.stop) for taps in pieces)], zero, config))
+    # Each phase moves behind its image axis, and merges with it.
+    start = image_axes[0] - count
+    x = jnp.moveaxis(functools.reduce(jnp.add, terms), range(2, 2 + count), range(start + 1, start + 2 * count, 2))
+    x = x.reshape(*x.shape[:start], *(_rounds(w) * w.stride for w in windows), *x.shape[start + 2 * count :])
+    crops = {axis: (-w.begin, w.begin + w.size - x.shape[axis], 0) for axis, w in enumerate(windows, start)}
+    return lax.pad(x, zero, [crops.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
 
 
 def quantized_unfold(

@@ -1,20 +1,72 @@
 """Convolutions and matrix products, on floats and exactly on integer codes."""
 
+import functools
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import align
-from jaxq.ops.windows import Window
+from jaxq.ops.arithmetic import align, perturbed
+from jaxq.ops.windows import Window, taps_of
 
 _EXACT_TERMS = 2**24 // 255**2  # how many products of 9-bit differences float32 sums without rounding
+_MOST_UNROLLED = 49  # taps of a depthwise kernel, or inputs of a window, that are written out one by one
 
 
-def conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int = 1) -> Array:
+def conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int = 1, precision: Any = None) -> Array:
     """Correlates `[N, *image, C]` with `[*taps, C / groups, O]`."""
+    native = functools.partial(_native_conv, windows=windows, groups=groups, precision=precision)
+    taps = math.prod(kernel.shape[:-2])
+    if groups == 1:
+        unrolls = taps == 1 or taps * x.shape[-1] <= _MOST_UNROLLED
+    else:
+        unrolls = groups == x.shape[-1] == kernel.shape[-1] and taps <= _MOST_UNROLLED
+    if not unrolls or x.dtype != np.float32 or kernel.dtype != np.float32:
+        return native(x, kernel)
+    return lax.platform_dependent(x, kernel, cpu=functools.partial(_unrolled_conv, windows, groups), default=native)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _unrolled_conv(windows: tuple[Window, ...], groups: int, x: Array, kernel: Array) -> Array:
+    """XLA's CPU convolution is slow where it has few channels to sum over: up to 50 times, for a depthwise one."""
+    taps, weights = taps_of(x, windows, 1), kernel.reshape(-1, kernel.shape[-1])
+    if groups > 1:
+        return functools.reduce(jnp.add, (jnp.multiply(*align(tap, weight)) for tap, weight in zip(taps, weights)))
+    rows = jnp.concatenate(taps, -1)
+    return (rows.reshape(-1, len(weights)) @ weights).reshape(*rows.shape[:-1], kernel.shape[-1])
+
+
+def _unrolled_conv_jvp(windows: tuple[Window, ...], groups: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Each half of the tangent in the form whose transpose is the fastest."""
+    (x, kernel), (dx, dkernel) = primals, tangents
+    unrolled = functools.partial(_unrolled_conv.fun, windows, groups)
+    by_kernel = unrolled if groups == 1 else functools.partial(_native_conv, windows=windows, groups=groups)
+    changes = [unrolled(dx, kernel)] if perturbed(dx) else []
+    changes += [by_kernel(x, dkernel)] if perturbed(dkernel) else []
+    return unrolled(x, kernel), functools.reduce(jnp.add, changes)
+
+
+_unrolled_conv.defjvp(_unrolled_conv_jvp, symbolic_zeros=True)
+
+
+def flax_conv(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
+    """`lax.conv_general_dilated` as Flax's Conv calls it, through `conv` where that applies."""
+    dilations, image = options["rhs_dilation"], x.shape[1:-1]
+    if isinstance(padding, str):
+        spans = [dilation * (taps - 1) + 1 for dilation, taps in zip(dilations, kernel.shape)]
+        padding = lax.padtype_to_pads(image, spans, strides, padding)
+    windows = tuple(map(Window, image, kernel.shape, strides, dilations, *zip(*padding)))
+    unusual = options.get("out_sharding") is not None or options.get("preferred_element_type") is not None
+    if unusual or max(options["lhs_dilation"]) > 1 or any(w.span > w.padded for w in windows):
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+    return conv(x, kernel, windows, options["feature_group_count"], options["precision"])
+
+
+def _native_conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int, precision: Any = None) -> Array:
     spatial = tuple(range(1, x.ndim - 1))
     image_axes = (0, x.ndim - 1, *spatial)
     numbers = lax.ConvDimensionNumbers(image_axes, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image_axes)
@@ -26,6 +78,7 @@ def conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int = 1) 
         rhs_dilation=[w.dilation for w in windows],
         dimension_numbers=numbers,
         feature_group_count=groups,
+        precision=precision,
     )
 
 

@@ -69,7 +69,7 @@ def _products(program: Any, given: Sequence[Any], results: list[Any]) -> Iterato
             yield multiplications(equation), operands[0], operands[1]
         elif name in _KEEPS_THE_GRID:
             outputs = operands[:1]
-        elif inner := next(core.jaxprs_in_params(equation.params), None):
+        elif inner := [None, *core.jaxprs_in_params(equation.params)][-1]:  # of branches by platform, the plain one
             for count, a, b in _products(inner, operands[len(operands) - len(inner.invars) :], outputs):
                 yield count * equation.params.get("length", 1), a, b
         tags.update(zip(equation.outvars, outputs))

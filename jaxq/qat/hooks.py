@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 from flax import nnx
 from flax.nnx.nn.attention import dot_product_attention_weights
 
+from jaxq.ops import products
 from jaxq.ops.arguments import Array
 from jaxq.qat import layers
 from jaxq.qat.layers import Site
@@ -113,6 +115,8 @@ def _installer(
         earlier = getattr(layer, attribute)
         hook = hook_type(site, formats, stack, earlier)
         hook.wrapped = _unhooked(earlier)
+        if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
+            layer.conv_general_dilated = products.flax_conv
         setattr(layer, attribute, nnx.data(hook) if hook.names else hook.wrapped)
 
     return install
