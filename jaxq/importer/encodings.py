@@ -11,6 +11,7 @@ import numpy as np
 from jaxq import ops
 from jaxq.datatypes import DataType, UniformType, datatype
 from jaxq.importer.flow import INTEGER_PRODUCTS, Flow, Use
+from jaxq.importer.gguf import LAYOUTS, BlockEncoding
 from jaxq.importer.ops.microsoft import gathered_grid, nbits_grid
 from jaxq.importer.ops.packed import Packing
 from jaxq.importer.scales import rescaling
@@ -75,12 +76,17 @@ class Encoding:
         return scale.reshape(self.shape), floats(tensors.get(self.zero_point))
 
 
+AnyEncoding = Encoding | BlockEncoding
+
+
 def is_coded(dtype: np.dtype[Any]) -> bool:
     return dtype in CODE_TYPES.values() or dtype in (np.int32, np.uint32)
 
 
 def decoder_of(use: Use, flow: Flow) -> Use | None:
     """The use that turns these stored codes into real numbers, if there is one."""
+    if use.node.op_type == "DequantizePacked":
+        return use if use.node.attributes["format"] in LAYOUTS else None
     while use.parameter in use.operator.moves or use.node.op_type == "Unpack":
         readers = [reader for reader in flow.readers[use.node.outputs[0]] if reader.node.op_type != "Shape"]
         if not readers:
@@ -105,10 +111,16 @@ def annotated_encoding(stored: np.ndarray, annotation: str) -> Encoding | None:
     return Encoding(stored.dtype, grid, unit=1 / max(float(abs(stored).max()), 1))
 
 
-def find_encoding(use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]) -> Encoding:
+def find_encoding(
+    use: Use, flow: Flow, constants: Tensors, add_constant: Callable[[str, np.ndarray], str]
+) -> AnyEncoding:
     """The encoding of the codes that `use` reads. `decoder_of(use)` must exist."""
     stored, decoder = constants[use.tensor], decoder_of(use, flow)
     assert decoder is not None
+    if use.node.op_type == "DequantizePacked":
+        layout = LAYOUTS[use.node.attributes["format"]]
+        headers = add_constant(f"{use.tensor}_headers", layout.blocks(stored)[:, : layout.header].copy().view("<f2"))
+        return BlockEncoding(layout, tuple(use.node.attributes["shape"]), headers)
     packing, count = _packing(use, constants)
     codes = packing.unpack(stored, count) if packing else stored
     grid = UniformType("digits", packing.width, 0, packing.radix - 1) if packing else datatype(stored.dtype)

@@ -102,7 +102,7 @@ class Interpreter:
         fixed = {
             position: values.known(name, operand)
             for position, (name, operand) in enumerate(zip(names, operands))
-            if name in operator.static and operand is not None
+            if name in operator.static and operand is not None and node.inputs[position] not in self.unpacked
         }
         if not operator.typed:
             fixed = {position: value.tolist() for position, value in fixed.items()}

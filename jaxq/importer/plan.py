@@ -13,7 +13,7 @@ import onnx
 
 from jaxq.errors import JaxqError
 from jaxq.importer import registry
-from jaxq.importer.encodings import Encoding
+from jaxq.importer.encodings import AnyEncoding
 from jaxq.importer.flow import Flow
 from jaxq.importer.graph import Graph, Names, Port, quoted
 from jaxq.importer.interpreter import Interpreter, blaming, deciding_shapes
@@ -39,7 +39,7 @@ class Plan:
     tensors: dict[str, dict[str, str]]  # the tensor behind each variable
     dtypes: dict[str, np.dtype[Any]]  # of all stored tensors
     sources: dict[str, str]  # the file's name for each of them
-    encodings: dict[str, Encoding]
+    encodings: dict[str, AnyEncoding]
     gains: dict[str, tuple[str, ...]]  # the keys of the gains that multiply each learned scale
     needed: frozenset[str]
     unmasked: frozenset[str]
@@ -185,9 +185,9 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
     return dataclasses.replace(plan, fingerprint=_fingerprint(plan)), variables
 
 
-def _decoded(encoding: Encoding, stored: np.ndarray, constants: Mapping[str, np.ndarray]) -> np.ndarray:
+def _decoded(encoding: AnyEncoding, stored: np.ndarray, constants: Mapping[str, np.ndarray]) -> np.ndarray:
     weight = encoding.decode(stored, constants)
-    if weight.ndim != stored.ndim or (not encoding.packing and weight.shape != stored.shape):
+    if not encoding.packing and weight.shape != stored.shape:
         raise JaxqError(f"its scale, of shape {encoding.shape}, does not fit its shape {stored.shape}")
     return weight
 

@@ -35,7 +35,6 @@ class Operator:
     moves: tuple[str, ...] = ()  # inputs whose elements reach the output unchanged
     numpy: bool = False  # whether static inputs give a static result
     codes: bool = False  # whether it takes `Codes` as they are
-    elementwise: bool = False  # whether it treats all axes alike, broadcasting its inputs
     whole_batch: bool = False  # whether it must see all rows at once
     random: bool = False  # whether it draws from `context.key`
     variadic: tuple[str, ...] = ()  # names for the inputs behind `*inputs`, which come in numbered groups

@@ -26,7 +26,7 @@ class Roles:
     graph: Graph
     constants: dict[str, np.ndarray]
     sources: dict[str, str]  # the file's name for each constant
-    weights: dict[str, encodings.Encoding | None]
+    weights: dict[str, encodings.AnyEncoding | None]
     statistics: list[str]
     gains: dict[str, tuple[str, ...]]  # for each learned scale, the scales whose gains multiply it
     unmasked: frozenset[str]  # outputs of the nodes that clamp a weight
@@ -97,7 +97,7 @@ def assign_roles(
 
     graph = graph.rewired(inputs_of)
     rewired = Flow(graph, kept)
-    coded: dict[str, encodings.Encoding | None] = {}
+    coded: dict[str, encodings.AnyEncoding | None] = {}
     for name in having("weight"):
         use = rewired.readers[name][0]
         with blaming(use.node, f"{quoted(name)} does not fit its scale"):

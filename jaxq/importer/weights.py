@@ -57,7 +57,7 @@ class Weights:
             return False
         if node.op_type in _ARITHMETIC:  # of a weight and its scale, the weight is the larger
             return use.position == np.argmax([sizes.get(name, 0) for name in node.inputs])
-        converts = is_quantizer(node) or node.op_type in ("Cast", "CastLike", "Unpack")
+        converts = is_quantizer(node) or node.op_type in ("Cast", "CastLike", "Unpack", "DequantizePacked")
         return use.parameter in use.operator.moves or (converts and use.position == 0)
 
     def evidence(self, use: Use) -> Evidence:

@@ -46,6 +46,13 @@ class QuantizedLinen(linen.Module):
     def setup(self) -> None:
         linen.share_scope(self, self.float_model)
 
+    @linen.nowrap
+    def apply(self, variables: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+        """As Linen's own. A `method` is one of the float model's."""
+        return super().apply(
+            variables, *args, method=functools.partial(type(self).__call__, method=method or "__call__"), **kwargs
+        )
+
     def __call__(self, *args: Any, method: str | Callable[..., Any] = "__call__", **kwargs: Any) -> Any:
         function = (
             getattr(self.float_model, method)

@@ -182,6 +182,16 @@ def test_unpacked_weights(layout, most):
     check(proto, x, x @ (codes - 1.0) * 0.1)
 
 
+@pytest.mark.parametrize(("name", "size"), [("q4_0", 18), ("q4_1", 20), ("q5_0", 22), ("q5_1", 24), ("q8_0", 34)])
+def test_gguf_blocks(name, size):
+    blocks = np.random.default_rng(0).integers(0, 256, (6, size), np.uint8)
+    blocks[:, :4] = (normal(6, 2) / 50).astype("<f2").view(np.uint8)
+    body = f'd = DequantizePacked<format = "gguf:{name}", shape = [3, 64]>(w) y = MatMul(x, d)'
+    proto, x = parse(f"(float[N, 3] x) => (float[] y) {{ {body} }}", 29, w=blocks.ravel()), normal(5, 3)
+    model = check(proto, x, ReferenceEvaluator(proto).run(None, {"x": x}))
+    assert_close(ReferenceEvaluator(jaxq.to_onnx(model)).run(None, {"x": x}), model(x))
+
+
 def test_large_sums_and_biases_are_exact():
     rng = np.random.default_rng(0)
     x, w = rng.integers(200, 256, (2, 1, 300, 3, 3), np.uint8)

@@ -138,6 +138,14 @@ def test_linen_starts_from_float_variables_and_trains():
     assert all(g.any() for path, g in traverse_util.flatten_dict(gradients).items() if path[-1] == "log_gain")
 
 
+def test_linen_methods_are_quantized_too():
+    model, ids, x = jaxq.quantize(linen.Embed(9, 6), ABSMAX, None), np.arange(3), normal(2, 6)
+    variables = model.init(jax.random.key(0), ids)
+    expected = x @ absmax(np.asarray(variables["params"]["embedding"]), 1).T
+    for method in ("attend", linen.Embed.attend):
+        assert_close(model.apply(variables, x, method=method), expected, 1e-6)
+
+
 def test_linen_init_takes_ranges_from_real_data_only():
     model, x = jaxq.quantize(linen.Dense(3), 4, 4), normal(8, 4)
     assert np.isfinite(model.apply(model.init(jax.random.key(0), x), x)).all()

@@ -17,7 +17,7 @@ from jaxq.ops.arithmetic import binade, round_to, widen
 from jaxq.ops.linear import CODE_TYPES, to_codes
 
 
-@op("Cast", numpy=True, codes=True, elementwise=True)
+@op("Cast", numpy=True, codes=True)
 def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up", context: Context) -> Any:
     return _convert(x, dtype_of(to), saturate, round_mode, context)
 

@@ -16,8 +16,6 @@ from jaxq.ops import arithmetic
 from jaxq.ops.arguments import Array, choice, is_float
 from jaxq.ops.rounding import round_through
 
-elementwise = functools.partial(op, elementwise=True)
-
 _UNARY = {
     "Abs": "abs",
     "Neg": "negative",
@@ -64,15 +62,15 @@ def _variadic(name: str) -> Callable[..., Array]:
 
 for _table, _build in ((_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadic)):
     for _op_type, _name in _table.items():
-        elementwise(_op_type, numpy=True)(_build(_name))
+        op(_op_type, numpy=True)(_build(_name))
 
 
-@elementwise("Mul", numpy=True)
+@op("Mul", numpy=True)
 def mul(a: Array, b: Array) -> Array:
     return arithmetic.multiply(a, b) if is_float(a.dtype) and xp(a, b) is jnp else a * b
 
 
-@elementwise("Div", numpy=True)
+@op("Div", numpy=True)
 def div(a: Array, b: Array) -> Array:
     if is_float(a.dtype):
         return a / b if xp(a, b) is np else arithmetic.divide(jnp.asarray(a), b)
@@ -80,12 +78,12 @@ def div(a: Array, b: Array) -> Array:
     return floored + ((floored * b != a) & ((a < 0) != (b < 0))).astype(a.dtype)
 
 
-@elementwise("Mod", numpy=True)
+@op("Mod", numpy=True)
 def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     return xp(a, b).fmod(a, b) if fmod else xp(a, b).mod(a, b)
 
 
-@elementwise("Pow", numpy=True)
+@op("Pow", numpy=True)
 def power(x: Array, y: Array) -> Array:
     if not is_static(x) and is_static(y) and y.ndim == 0 and y in range(9):
         return x ** int(y)  # exact, and with a finite gradient at 0
@@ -94,28 +92,28 @@ def power(x: Array, y: Array) -> Array:
     return xp(x, y).power(x, y.astype(x.dtype))
 
 
-@elementwise("Mean", numpy=True)
+@op("Mean", numpy=True)
 def mean(*inputs: Array) -> Array:
     return div(functools.reduce(xp(*inputs).add, inputs), np.array(len(inputs), inputs[0].dtype))
 
 
-@elementwise("BitShift", numpy=True)
+@op("BitShift", numpy=True)
 def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
     return x << y if choice("direction", direction, ("LEFT", "RIGHT")) == "LEFT" else x >> y
 
 
-@elementwise("Where", numpy=True, moves=("x", "y"))
+@op("Where", numpy=True, moves=("x", "y"))
 def where(condition: Array, x: Array, y: Array) -> Array:
     return xp(condition, x, y).where(condition, x, y)
 
 
-@elementwise("Round", numpy=True)
+@op("Round", numpy=True)
 def round_(x: Array) -> Array:
     """Graphs round in order to quantize, so the gradient passes."""
     return np.rint(x) if is_static(x) else round_through(x)
 
 
-@elementwise("Clip", numpy=True, moves=("x",))
+@op("Clip", numpy=True, moves=("x",))
 def clip(x: Array, min: Any = None, max: Any = None, *, context: Context) -> Array:
     y, where = x, xp(x, *(bound for bound in (min, max) if not isinstance(bound, float))).where
     if min is not None:
@@ -130,59 +128,59 @@ def _like(bound: Any, x: Array) -> Array:
         return (np.array(bound) if isinstance(bound, float) else bound).astype(x.dtype)
 
 
-@elementwise("IsInf")
+@op("IsInf")
 def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return (jnp.isposinf(x) & bool(detect_positive)) | (jnp.isneginf(x) & bool(detect_negative))
 
 
-@elementwise("Relu", moves=("x",))
+@op("Relu", moves=("x",))
 def relu(x: Array) -> Array:
     return jax.nn.relu(x)
 
 
-@elementwise("LeakyRelu")
+@op("LeakyRelu")
 def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
     return jnp.where(x > 0, x, alpha * x)
 
 
-@elementwise("PRelu", weights=("slope",))
+@op("PRelu", weights=("slope",))
 def prelu(x: Array, slope: Array) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
-@elementwise("ThresholdedRelu")
+@op("ThresholdedRelu")
 def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return jnp.where(x > alpha, x, 0)
 
 
-@elementwise("Elu")
+@op("Elu")
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
     return jax.nn.elu(x, alpha)
 
 
-@elementwise("Selu")
+@op("Selu")
 def selu(x: Array, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Array:
     return gamma * jax.nn.elu(x, alpha)
 
 
-@elementwise("Gelu")
+@op("Gelu")
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     if choice("approximate", approximate, ("none", "tanh")) == "tanh":
         return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))  # 1 + tanh would cancel
     return jax.nn.gelu(x, approximate=False)
 
 
-@elementwise("HardSigmoid")
+@op("HardSigmoid")
 def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return arithmetic.clip(alpha * x + beta, 0, 1)
 
 
-@elementwise("HardSwish")
+@op("HardSwish")
 def hard_swish(x: Array) -> Array:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
-elementwise("Sigmoid")(lambda x: jax.nn.sigmoid(x))
-elementwise("Softplus")(lambda x: jax.nn.softplus(x))
-elementwise("Softsign")(lambda x: jax.nn.soft_sign(x))
-elementwise("Erf")(lambda x: jax.lax.erf(x))
+op("Sigmoid")(lambda x: jax.nn.sigmoid(x))
+op("Softplus")(lambda x: jax.nn.softplus(x))
+op("Softsign")(lambda x: jax.nn.soft_sign(x))
+op("Erf")(lambda x: jax.lax.erf(x))

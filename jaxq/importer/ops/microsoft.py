@@ -253,6 +253,6 @@ def gather_block_quantized(
     return jnp.where(found, gather(table, indices, axis=gather_axis), 0).astype(data_scale.dtype)
 
 
-@op("Gelu", MICROSOFT, elementwise=True)
+@op("Gelu", MICROSOFT)
 def gelu(x: Array) -> Array:
     return elementwise.gelu(x)

@@ -92,9 +92,11 @@ def unpack(data: Any, count: int, *, context: Context, **layout: int) -> Any:
     return Packing.of(**layout).unpack(packed, count)
 
 
-@op("DequantizePacked", static=("x",), typed=True)
+@op("DequantizePacked", static=("x",), typed=True, codes=True)
 def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: int = 1, context: Context) -> Array:
     """GGUF's block formats, many with codebooks, which the onnx package decodes."""
+    if isinstance(x, Codes):
+        return context.cast(x.values, dtype_of(output_dtype))
     check_size(shape)
     node = onnx.helper.make_node("DequantizePacked", ["x"], ["y"], format=format, shape=shape)
     (y,) = ReferenceEvaluator(node).run(None, {"x": x})

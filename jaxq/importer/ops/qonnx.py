@@ -15,7 +15,7 @@ from jaxq.ops.rounding import round_through
 
 CHANNELS_LAST = "qonnx.custom_op.channels_last"
 
-quantizer = functools.partial(op, domain=QONNX, codes=True, elementwise=True)
+quantizer = functools.partial(op, domain=QONNX, codes=True)
 
 
 @quantizer("Quant")

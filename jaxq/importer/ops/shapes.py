@@ -22,7 +22,7 @@ def constant() -> Array:
     raise AssertionError("lowering moves every Constant into the table of constants")
 
 
-@rearranges("Identity", elementwise=True)
+@rearranges("Identity")
 def identity(data: Any) -> Any:
     return data
 

@@ -1,0 +1,82 @@
+"""GGUF's plain block formats as weights that train. Each block's scale and offset stay as they are."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.datatypes import datatype
+from jaxq.importer.ops.packed import Packing
+from jaxq.importer.values import Codes, floats, plain
+from jaxq.ops.arguments import Array
+from jaxq.ops.arithmetic import divide, nonzero
+from jaxq.ops.linear import from_codes, to_codes
+
+_BLOCK = 32
+
+
+class Layout(NamedTuple):
+    """A block is a float16 scale, perhaps a float16 offset, the fifth bits if there are any, and the rest."""
+
+    bits: int
+    has_offset: bool
+
+    @property
+    def header(self) -> int:
+        return 4 if self.has_offset else 2
+
+    @property
+    def zero_point(self) -> int:
+        return 0 if self.has_offset or self.bits == 8 else 2 ** (self.bits - 1)
+
+    def blocks(self, payload: np.ndarray) -> np.ndarray:
+        return payload.reshape(-1, self.header + _BLOCK * self.bits // 8)
+
+
+LAYOUTS = {
+    "gguf:q4_0": Layout(4, False),
+    "gguf:q4_1": Layout(4, True),
+    "gguf:q5_0": Layout(5, False),
+    "gguf:q5_1": Layout(5, True),
+    "gguf:q8_0": Layout(8, False),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockEncoding:
+    """Like an `Encoding`, but its `Codes` hold the real values, with the payload as their exact form."""
+
+    layout: Layout
+    shape: tuple[int, ...]
+    headers: str  # a float16 tensor with each block's scale and offset
+    packing = Packing.of(bits=1)
+
+    def decode(self, stored: np.ndarray, tensors: Mapping[str, Array]) -> np.ndarray:
+        body = self.layout.blocks(stored)[:, self.layout.header :]
+        if self.layout.bits == 8:
+            codes = body.view(np.int8)
+        else:
+            codes = np.concatenate([body[:, -16:] & 15, body[:, -16:] >> 4], 1)
+            codes = codes + 16 * self.packing.unpack(body[:, :4]) if self.layout.bits == 5 else codes
+        scale, offset = self._line(tensors)
+        return np.asarray(from_codes(floats(codes), scale, self.layout.zero_point) + offset).reshape(self.shape)
+
+    def encode(self, weight: Array, tensors: Mapping[str, Array], masked: bool) -> Codes:
+        (scale, offset), (bits, _), zero_point = self._line(tensors), self.layout, self.layout.zero_point
+        steps = divide(weight.reshape(-1, _BLOCK) - offset, nonzero(scale))
+        codes = to_codes(steps, zero_point, datatype("INT8" if bits == 8 else f"UINT{bits}"), masked=False)
+        body = codes.astype(np.int8).view(np.uint8)
+        if bits < 8:
+            fifth = [self.packing.pack(body >> 4)] if bits == 5 else []
+            body = jnp.concatenate([*fifth, body[:, :16] & 15 | body[:, 16:] << 4], 1)
+        payload = jnp.concatenate([tensors[self.headers].view(np.uint8), body], 1).ravel()
+        return Codes((from_codes(codes, scale, zero_point) + offset).reshape(self.shape), payload.dtype, payload)
+
+    def store(self, encoded: Codes) -> np.ndarray:
+        return np.asarray(plain(encoded))
+
+    def _line(self, tensors: Mapping[str, Array]) -> tuple[Array, Array]:
+        headers = floats(tensors[self.headers])
+        return headers[:, :1], headers[:, 1:] if self.layout.has_offset else 0
