@@ -16,7 +16,7 @@ OUT_OF_SCOPE = {
     *("Optional", "OptionalGetElement", "OptionalHasElement", "SequenceMap"),
 }
 KNOWN_FAILURES = {
-    r"test_logsoftmax_small_log_probability_.*_expanded.*": "the expansion itself rounds 1 + 3e-8 to 1",
+    r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": "the expansion itself rounds 1 + 3e-8 to 1",
     r"test_dft(_axis|_rfft)?(_opset19)?": "a float32 FFT leaves 2e-6 where float64 leaves 0, and atol is 1e-7",
     r"test_attention_4d_causal_fp16(_expanded)?": "2 of 192 outputs differ by two float16 ulps",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
