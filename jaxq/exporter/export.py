@@ -72,7 +72,8 @@ def _write_back(model: OnnxModule, examples: Sequence[Any], format: str | None) 
     draft, added = imported.draft_of(model), any(layer.names for layer in model.quantizers.values())
     was_qonnx = any(map(is_qonnx, walk(draft.nodes)))
     was_qdq = any("quantize" in node.op_type.lower() for node in walk(draft.nodes))
-    format = format or (added and ("qdq" if was_qdq and not was_qonnx else "qonnx")) or None
+    if added and format is None:
+        format = "qdq" if was_qdq and not was_qonnx else "qonnx"
     if format == "qdq" and (added or was_qonnx):
         imported.upgrade(draft, 21)  # GroupNormalization changes there, and lowering may raise the opset
     elif added:

@@ -73,10 +73,8 @@ def assign_roles(
     roles = {use: role(use) for uses in flow.uses.values() for use in uses if use.tensor in constants}
     outputs = [port.name for node in flow.nodes for g in node.subgraphs.values() for port in g.outputs]
     kept = {name: constants[name] for name in (*outputs, *(port.name for port in graph.outputs)) if name in constants}
-    names, sources = (
-        Names([*constants, *flow.maker, *(port.name for port in graph.inputs)]),
-        {name: name for name in kept},
-    )
+    names = Names([*constants, *flow.maker, *(port.name for port in graph.inputs)])
+    sources = {name: name for name in kept}
     tensors: dict[Hashable, str] = {("fixed", name): name for name in kept}
     for use, key in sorted(roles.items(), key=lambda item: _ORDER.index(item[1][0])):
         if key not in tensors:

@@ -115,7 +115,7 @@ class Quantizer(nnx.Module):
 
     def apply(self, x: Array, least: Array | None = None) -> Result:
         """The quantized values with their scale, which is at least `least`."""
-        if self.stack and any(v.shape != self.scheme.initial(True)[name].shape for name, v in self.state.items()):
+        if self.stack and any(self.state[name].shape != v.shape for name, v in self.scheme.initial().items()):
             raise JaxqError(f"{self.label} is stacked, so it must be called under nnx.scan or nnx.vmap")
         result = self.scheme(self.values, jnp.asarray(x), self.mode if self.is_observing else "eval", least)
         for name, value in result.updates.items():
