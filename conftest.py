@@ -1,5 +1,9 @@
 """Settings for the tests and the doctests."""
 
+import contextlib
+
+import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -11,3 +15,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def as_if_on(monkeypatch):
+    """A context in which jaxq takes another platform's branches, on the device at hand."""
+
+    @contextlib.contextmanager
+    def pretend(platform):
+        def branch(*operands, default, **branches):
+            return branches.get(platform, default)(*operands)
+
+        jax.clear_caches()
+        with monkeypatch.context() as patch:
+            patch.setattr(jax.lax, "platform_dependent", branch)
+            yield
+        jax.clear_caches()
+
+    return pretend

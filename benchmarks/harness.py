@@ -2,6 +2,7 @@
 
 import dataclasses
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -10,8 +11,20 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-ROUNDS = 5
 SLICE_SECONDS = 0.06  # of calls to one contender, before the next has its turn
+
+
+def to_torch(x):
+    """A tensor on the kind of device that JAX uses."""
+    import torch
+
+    return torch.tensor(np.asarray(x), device=torch_device())
+
+
+def torch_device():
+    import torch
+
+    return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
 
 
 @dataclasses.dataclass
@@ -33,7 +46,7 @@ class Result:
     peer_seconds: float
     ratios: list[float]  # the peer's time over ours, by round
     first_call: float
-    peer_first_call: float
+    peer_first_call: float  # the longest of any peer
     note: str
 
     @property
@@ -47,7 +60,7 @@ def ort_call(model, *inputs):
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, onnxruntime.get_available_providers())
     feed = {port.name: x for port, x in zip(session.get_inputs(), inputs)}
     return lambda: session.run(None, feed)
 
@@ -55,6 +68,8 @@ def ort_call(model, *inputs):
 def timed(function):
     start = time.perf_counter()
     result = jax.block_until_ready(function())
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start, result
 
 
@@ -71,7 +86,7 @@ def flat(result):
     return [np.asarray(x.detach().cpu() if hasattr(x, "detach") else x, np.float64).ravel() for x in leaves]
 
 
-def measure(case):
+def measure(case, rounds):
     first_call, expected = timed(case.ours)
     first_calls = {}
     for name, peer in case.peers.items():
@@ -82,11 +97,13 @@ def measure(case):
     for _ in range(case.warm_up):
         timed(case.ours)
     contenders = {"jaxq": case.ours, **case.peers}
-    rounds = [{name: median_time(function) for name, function in contenders.items()} for _ in range(ROUNDS)]
+    rounds = [{name: median_time(function) for name, function in contenders.items()} for _ in range(rounds)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in contenders}
     peer = min(case.peers, key=medians.get)
     ratios = [times[peer] / times["jaxq"] for times in rounds]
-    return Result(case.name, medians["jaxq"], peer, medians[peer], ratios, first_call, first_calls[peer], case.note())
+    return Result(
+        case.name, medians["jaxq"], peer, medians[peer], ratios, first_call, max(first_calls.values()), case.note()
+    )
 
 
 def report(title, results):
@@ -99,7 +116,7 @@ def report(title, results):
         "speed-up",
         "spread",
         "first call s",
-        "the peer's",
+        "the slowest peer's",
         "",
     )
     table = Table(*headers, title=title, caption=caption, box=None)
@@ -113,4 +130,4 @@ def report(title, results):
                 r.note,
             ),
         )
-    Console(width=170).print(table)
+    Console(width=190).print(table)

@@ -3,6 +3,7 @@
 import functools
 import pathlib
 import tempfile
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 
 import jaxq
+from benchmarks import networks
 from benchmarks.harness import Case, ort_call
 from tests import pretrained
 from tests.graphs import normal, qonnx_model
@@ -30,18 +32,30 @@ def qonnx_models(rng):
             yield Case(f"{folder.name}, batch {batch}", functools.partial(model, jnp.asarray(x)), {"qonnx": peer})
 
 
+def statically_quantized(path, images):
+    """What ONNX Runtime's own quantizer writes, which it then runs entirely in integers."""
+    from onnxruntime import quantization
+
+    reader = types.SimpleNamespace(get_next=functools.partial(next, iter([{"x": images}]), None))
+    quantization.quantize_static(path, f"{path}.qdq", reader, activation_type=quantization.QuantType.QUInt8)
+    return onnx.load(f"{path}.qdq")
+
+
 def standard_models(rng):
-    with tempfile.TemporaryDirectory() as folder:
-        resnet = onnx.load(pretrained.resnet18(f"{folder}/resnet18.onnx"))
     images = normal(8, 3, *[int(rng.integers(160, 256)) if rng else 224] * 2)
+    with tempfile.TemporaryDirectory() as folder:
+        resnet = onnx.load(pretrained.resnet18(path := f"{folder}/resnet18.onnx"))
+        by_ort, mobilenet = statically_quantized(path, images[:2]), onnx.load(networks.mobilenet(f"{folder}/v2.onnx"))
     quantized = jaxq.quantize(jaxq.from_onnx(resnet), 8, 8)
     jaxq.calibrate(quantized, [images[:2]])
     tokens = pretrained.token_inputs(8, int(rng.integers(32, 128)) if rng else 64)
     models = {
         "ResNet-18": (resnet, [images], 1e-4),
+        "MobileNetV2": (mobilenet, [images], 1e-4),
         "MiniLM": (onnx.load(pretrained.minilm()), tokens, 1e-4),
         # Over many layers, codes that flip on ties add up.
-        "ResNet-18, Q/DQ": (jaxq.to_onnx(quantized, format="qdq"), [images], 0.05),
+        "ResNet-18, Q/DQ by jaxq": (jaxq.to_onnx(quantized, format="qdq"), [images], 0.05),
+        "ResNet-18, Q/DQ by ONNX Runtime": (by_ort, [images], 0.05),
         "MiniLM, dynamic int8": (onnx.load(pretrained.minilm("model_quantized")), tokens, 0.2),
     }
     for name, (proto, inputs, tolerance) in models.items():

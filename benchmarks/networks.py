@@ -53,6 +53,38 @@ def jaxq_network(layers, image, seed, weights=None, activations=None):
     )
 
 
+def mobilenet(path):
+    """Exports a MobileNetV2 with random weights through torch, with batch and image size left open."""
+    import torch
+    from torch import nn
+
+    def unit(inputs, outputs, taps, stride=1, groups=1):
+        conv = nn.Conv2d(inputs, outputs, taps, stride, taps // 2, groups=groups)
+        nn.init.kaiming_normal_(conv.weight)
+        return conv, nn.ReLU6()
+
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    torch.manual_seed(0)
+    layers, channels = [*unit(3, 32, 3, 2)], 32
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for features, blocks, stride in stages:
+        for block in range(blocks):
+            wide = channels if features == 16 else 6 * channels
+            widen = unit(channels, wide, 1) if wide > channels else ()
+            steps = *widen, *unit(wide, wide, 3, 1 if block else stride, wide), nn.Conv2d(wide, features, 1)
+            layers.append((Residual if block else nn.Sequential)(*steps))
+            channels = features
+    model = nn.Sequential(*layers, *unit(320, 1280, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000))
+    axes = {"x": {0: "batch", 2: "height", 3: "width"}}
+    torch.onnx.export(
+        model.eval(), (torch.zeros(1, 3, 64, 64),), path, input_names=["x"], dynamic_axes=axes, dynamo=False
+    )
+    return path
+
+
 def brevitas_quantizers(precision, setting="default"):
     """Keywords for Brevitas's layers and for its ReLU. `setting` is "default", "per channel" or "learned"."""
     from brevitas import quant

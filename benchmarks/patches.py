@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxq
-from benchmarks.harness import Case, ort_call
+from benchmarks.harness import Case, ort_call, to_torch
 from tests.graphs import normal, parse
 
 # batch, channels, image, kernel, stride
@@ -52,7 +52,7 @@ def col2im(rng):
         peers = {"ONNX Runtime": ort_call(parse(node, size=size, block=[kernel] * rank), columns)}
         if rank < 3:
             peers["torch"] = torch_2d(
-                torch.nn.functional.fold, torch.tensor(columns), (kernel,) * rank, (stride,) * rank, size
+                torch.nn.functional.fold, to_torch(columns), (kernel,) * rank, (stride,) * rank, size
             )
         ours = jax.jit(functools.partial(jaxq.col2im, image_shape=size, block_shape=kernel, strides=stride))
         yield Case(name, functools.partial(ours, jnp.asarray(columns)), peers)
@@ -63,7 +63,7 @@ def unfold(rng):
 
     for name, image, kernel, stride in geometries(rng):
         if (rank := image.ndim - 2) < 3:
-            planar = torch.tensor(image[:, :, None] if rank == 1 else image)
+            planar = to_torch(image[:, :, None] if rank == 1 else image)
             peer = torch_2d(torch.nn.functional.unfold, planar, (kernel,) * rank, (stride,) * rank)
             ours = jax.jit(functools.partial(jaxq.unfold, kernel_shape=kernel, strides=stride))
             yield Case(name, functools.partial(ours, jnp.asarray(image)), {"torch": peer})
@@ -81,5 +81,5 @@ def pad(rng):
             "wrap": "circular",
         }.items():
             ours = jax.jit(functools.partial(jaxq.pad, pads=[width] * 4, mode=mode, axes=[2, 3]))
-            peer = functools.partial(torch.nn.functional.pad, torch.tensor(x), [width] * 4, theirs)
+            peer = functools.partial(torch.nn.functional.pad, to_torch(x), [width] * 4, theirs)
             yield Case(f"{mode} {x.shape}", functools.partial(ours, jnp.asarray(x)), {"torch": peer})

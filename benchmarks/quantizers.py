@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxq
-from benchmarks.harness import Case
+from benchmarks.harness import Case, to_torch
 
 QUANTIZERS = {
     "int_quant": lambda x, s: jaxq.int_quant(x, s, 0, 4),
@@ -43,14 +43,14 @@ def forward(rng):
             )
 
 
-def torch_quantizers():
+def torch_quantizers(compiled):
     import torch
     from brevitas.core.quant import IntQuant
     from brevitas.nn import QuantIdentity
     from brevitas.quant.float_quant_ocp import Fp8e4m3OCPActPerTensorFloat
 
-    integer, zero, four = IntQuant(False, True, torch.nn.Identity()), torch.tensor(0.0), torch.tensor(4.0)
-    fp8 = QuantIdentity(Fp8e4m3OCPActPerTensorFloat).act_quant.fused_activation_quant_proxy.tensor_quant
+    integer, zero, four = IntQuant(False, True, torch.nn.Identity()), to_torch(np.float32(0)), to_torch(np.float32(4))
+    fp8 = QuantIdentity(Fp8e4m3OCPActPerTensorFloat).to(zero.device).act_quant.fused_activation_quant_proxy.tensor_quant
 
     def minifloat(x, s):
         mantissa = fp8.compute_max_mantissa(fp8.mantissa_bit_width_impl())
@@ -60,15 +60,17 @@ def torch_quantizers():
         return fp8.dequantize(codes[0], s)
 
     def learnable(x, s):
-        return torch._fake_quantize_learnable_per_channel_affine(x, s[:, 0], torch.zeros(len(s)), 0, -8, 7, 1.0)
+        return torch._fake_quantize_learnable_per_channel_affine(x, s[:, 0], torch.zeros_like(s[:, 0]), 0, -8, 7, 1.0)
 
     eager = {"int_quant": lambda x, s: integer(s, zero, four, x), "float_quant": minifloat}
-    peers = {name: {"Brevitas": f, "compiled Brevitas": torch.compile(f, dynamic=False)} for name, f in eager.items()}
+    peers = {name: {"Brevitas": f} for name, f in eager.items()}
+    for name, f in eager.items() if compiled else ():
+        peers[name]["compiled Brevitas"] = torch.compile(f, dynamic=False)
     peers["int_quant"]["torch"] = learnable
     return peers
 
 
-def with_gradients(rng):
+def with_gradients(rng, compiled):
     import torch
 
     def ours(quantizer, x, scale, cotangent):
@@ -79,10 +81,10 @@ def with_gradients(rng):
         y = quantizer(x, scale)
         return y, *torch.autograd.grad(y, (x, scale), cotangent)
 
-    for name, peers in torch_quantizers().items():
+    for name, peers in torch_quantizers(compiled).items():
         for size in (2**12, 2**16, 2**20, 2**24):
             arrays = operands(size, rng)
-            tensors = [torch.tensor(array, requires_grad=i < 2) for i, array in enumerate(arrays)]
+            tensors = [to_torch(array).requires_grad_(i < 2) for i, array in enumerate(arrays)]
             yield Case(
                 f"{name} {arrays[0].shape}",
                 functools.partial(jax.jit(functools.partial(ours, QUANTIZERS[name])), *map(jnp.asarray, arrays)),

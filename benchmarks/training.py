@@ -8,8 +8,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks import networks
-from benchmarks.harness import Case
+import jaxq
+from benchmarks import networks, transformer
+from benchmarks.harness import Case, to_torch, torch_device
 from tests.graphs import normal
 
 # layers, image, batch
@@ -17,6 +18,7 @@ NETWORKS = {
     "MLP": ([(512,), (512,), (512,)], (28, 28, 1), 128),
     "CNN": ([(32, 3, 1, 1), (64, 3, 2, 1), (64, 3, 1, 1), (128, 3, 2, 1)], (32, 32, 3), 64),
     "depthwise CNN": ([(32, 3, 1, 1), (32, 3, 1, 32), (64, 1, 1, 1), (64, 3, 2, 64), (128, 1, 1, 1)], (32, 32, 3), 64),
+    "transformer": (None, (64, transformer.WIDTH), 32),
 }
 
 
@@ -39,7 +41,7 @@ def flax_step(model, x, y):
         return jax.block_until_ready((loss, leaves))[0]
 
     def memory():
-        return f"temporaries {update.lower(leaves, x, y).compile().memory_analysis().temp_size_in_bytes / 1e6:.0f} MB"
+        return update.lower(leaves, x, y).compile().memory_analysis().temp_size_in_bytes
 
     return step, memory
 
@@ -58,26 +60,71 @@ def torch_step(model, x, y):
     return step
 
 
-def steps(rng):
+def torch_memory(step):
+    """The most bytes that a step holds at once, beyond what it starts with."""
     import torch
 
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
+
+
+def flax_model(layers, image, precision):
+    if layers:
+        return networks.jaxq_network(layers, image, 0, precision, precision)
+    return jaxq.quantize(transformer.Encoder(), precision, precision) if precision else transformer.Encoder()
+
+
+def brevitas_step(layers, x, y, precision, layout, compiled=False):
+    import torch
+
+    if layers:
+        model, x = networks.torch_network(layers, x.shape[1:], 0, precision, "learned"), np.moveaxis(x, 3, 1)
+    else:
+        model = transformer.torch_encoder(precision)
+    model, x = model.to(torch_device(), memory_format=layout), to_torch(x).contiguous(memory_format=layout)
+    for module in model.modules():  # past the steps in which it collects statistics
+        if hasattr(module, "collect_stats_steps"):
+            module.collect_stats_steps = 1
+    if compiled:
+        torch.compiler.reset()
+        for _ in range(3):  # or it would compile for those steps too
+            model(x)
+    return torch_step(torch.compile(model, dynamic=False) if compiled else model, x, to_torch(y))
+
+
+def batches(rng):
     for name, (layers, image, batch) in NETWORKS.items():
         batch = int(batch * rng.uniform(0.5, 1.5)) if rng else batch
         x, y = abs(normal(batch, *image)), np.arange(batch) % 10
         for label, precision in (("W4A4", 4), ("FP8", "e4m3fn")):
-            ours, memory = flax_step(
-                networks.jaxq_network(layers, image, 0, precision, precision), jnp.asarray(x), jnp.asarray(y)
-            )
-            peers = {}
-            for peer, layout in {
-                "Brevitas": torch.contiguous_format,
-                "Brevitas, channels last": torch.channels_last,
-            }.items():
-                model = networks.torch_network(layers, image, 0, precision, "learned").to(memory_format=layout)
-                images = torch.tensor(x).movedim(3, 1).contiguous(memory_format=layout)
-                for module in model.modules():  # past the steps in which it collects statistics
-                    if hasattr(module, "collect_stats_steps"):
-                        module.collect_stats_steps = 1
-                peers[peer] = torch_step(model, images, torch.tensor(y))
-            # The libraries fit ranges differently, so that their first losses agree only roughly.
-            yield Case(f"{name} {label}", ours, peers, tolerance=0.1, note=memory, warm_up=50)
+            yield f"{name} {label}", layers, x, y, precision
+
+
+def steps(rng, compiled):
+    import torch
+
+    for name, layers, x, y, precision in batches(rng):
+        ours, memory = flax_step(flax_model(layers, x.shape[1:], precision), jnp.asarray(x), jnp.asarray(y))
+        theirs, layout = functools.partial(brevitas_step, layers, x, y, precision), torch.contiguous_format
+        peers = {"Brevitas": theirs(layout)}
+        if "CNN" in name:
+            peers["Brevitas, channels last"] = theirs(layout := torch.channels_last)
+        if compiled:
+            peers["compiled Brevitas"] = theirs(layout, compiled=True)
+
+        def note(memory=memory, peers=peers):
+            return f"peak {memory() / 1e6:.0f} MB against {min(map(torch_memory, peers.values())) / 1e6:.0f} MB"
+
+        # The libraries fit ranges differently, so that their first losses agree only roughly.
+        yield Case(name, ours, peers, tolerance=0.1, note=note, warm_up=50)
+
+
+def overhead(rng):
+    """Beside the same network in float, with JAX's own convolutions."""
+    for name, layers, x, y, precision in batches(rng):
+        ours, plain = (
+            flax_step(flax_model(layers, x.shape[1:], p), jnp.asarray(x), jnp.asarray(y))[0] for p in (precision, None)
+        )
+        yield Case(name, ours, {"float": plain}, compared=0, warm_up=50)

@@ -92,6 +92,11 @@ class Batch:
         if operator_of(node).whole_batch and list(grouped) == [0] and grouped[0].shape:
             return self.on_all_rows(call, operands, like=grouped[0])
 
+        if operator_of(node).rowwise and list(grouped) == [0] and grouped[0].shape:
+            (y,) = call([jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), grouped[0].value), *operands[1:]])
+            y = y.reshape(self.groups, -1, *y.shape[1:])
+            return [Grouped(y, self._follow(node, operands, y.shape[1:]))]
+
         static: dict[int, Any] = {}
 
         def one_group(group: dict[int, Any]) -> list[Any]:

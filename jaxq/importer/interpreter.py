@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.importer import values
+from jaxq.importer import tuning, values
 from jaxq.importer.batching import Batch, Grouped
 from jaxq.importer.graph import Graph, Node, Port
 from jaxq.importer.registry import Operator, named_inputs, operator_of
@@ -61,6 +61,7 @@ class Interpreter:
     unmasked: frozenset[str] = frozenset()  # outputs of the nodes that clamp weights
     unpacked: frozenset[str] = frozenset()  # packed weights that arrive unpacked
     downcast: bool = False
+    channels_last: frozenset[str] = frozenset()  # outputs of the nodes that run that way
     batch_statistics: bool | None = None  # None does what the file says
     dropout: bool | None = None
     key: Array | None = None
@@ -79,10 +80,13 @@ class Interpreter:
                 if node.outputs and node.outputs[0] in self.taps:
                     tap = self.taps[node.outputs[0]]
                     operands = self.batch.on_all_rows(tap, operands) if self.batch else tap(operands)
+                call = functools.partial(self._apply, node)
+                if not self.channels_last.isdisjoint(node.outputs):
+                    call = functools.partial(tuning.channels_last, node, call)
                 if self.batch and any(isinstance(operand, Grouped) for operand in operands):
-                    results = self.batch.apply(node, functools.partial(self._apply, node), operands)
+                    results = self.batch.apply(node, call, operands)
                 else:
-                    results = self._apply(node, operands)
+                    results = call(operands)
             tensors.update(zip(node.outputs, results))
             for name in node.reads:  # frees memory in an eager run
                 if last_reads[name] is node and name not in kept:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxq.importer import inputs as call_inputs
+from jaxq.importer import tuning
 from jaxq.importer.batching import Batch, Grouped
 from jaxq.importer.graph import Node, Port
 from jaxq.importer.interpreter import blaming
@@ -188,11 +189,13 @@ class _Call:
         interpreter = plan.interpreter(
             batch=batch, batch_statistics=self.batch_statistics, dropout=self.dropout, key=key
         )
+        graph = tuning.with_integer_products(plan.graph).only(self.outputs)
+        interpreter.channels_last = tuning.among_convolutions(graph)
         interpreter.taps = {layer.output: layer for layer in layers.values()}
         if batch:
             inputs |= {name: batch.split(interpreter.narrow(inputs[name])) for name in self.batched}
         with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
-            results = interpreter.run(plan.graph.only(self.outputs), plan.stored_tensors(variables) | inputs)
+            results = interpreter.run(graph, plan.stored_tensors(variables) | inputs)
 
         def finish(port: Port, y: Any) -> Any:
             if batch and isinstance(y, Grouped):

@@ -13,6 +13,7 @@ from jaxq.importer.graph import Graph, Node, quoted
 
 QONNX = "qonnx.custom_op.general"
 MICROSOFT = "com.microsoft"
+FUSED = "<fused>"  # nodes that `tuning` makes
 _DOMAIN_ALIASES = {"ai.onnx": "", "onnx.brevitas": QONNX, "finn.custom_op.general": QONNX, "finn": QONNX}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,6 +37,7 @@ class Operator:
     numpy: bool = False  # whether static inputs give a static result
     codes: bool = False  # whether it takes `Codes` as they are
     whole_batch: bool = False  # whether it must see all rows at once
+    rowwise: bool = False  # whether it may, since it treats each entry along axis 0 of its first input by itself
     random: bool = False  # whether it draws from `context.key`
     variadic: tuple[str, ...] = ()  # names for the inputs behind `*inputs`, which come in numbered groups
 
@@ -104,7 +106,7 @@ def is_registered(domain: str, op_type: str) -> bool:
 
 def operators() -> list[tuple[str, str]]:
     """Each operator's domain and name."""
-    return sorted(_OPERATORS)
+    return sorted(key for key in _OPERATORS if key[0] != FUSED)
 
 
 def find(node: Node) -> Operator | None:

@@ -1,5 +1,6 @@
 """Arithmetic that rounds once per operation, as IEEE 754 says, whatever XLA would like to rewrite."""
 
+import functools
 import math
 from typing import Any
 
@@ -49,20 +50,29 @@ def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, bits_type(x.dtype))
 
 
+def _never(integers: Array) -> Array:
+    """False everywhere. To XLA it looks like a full array of data; LLVM sees through it, so that it costs nothing."""
+    positions = [lax.broadcasted_iota(np.int32, integers.shape, axis) for axis in range(integers.ndim)]
+    # One at a time: a mix of positions alone would be shared between its uses, and stored.
+    return functools.reduce(lambda a, b: a | b.astype(a.dtype), positions, integers | 1) == 0
+
+
+def in_own_loop(x: Array) -> Array:
+    """`x`, from an elementwise loop. XLA then neither folds what made it into a product, nor runs that by itself."""
+    return jnp.where(_never(jnp.zeros_like(x, np.int32)), jnp.zeros_like(x), x)
+
+
 @jax.custom_jvp
 @kernel
 def divide(x: Array, y: Array) -> Array:
     """The correctly rounded quotient.
 
     XLA turns division by anything constant or broadcast into multiplication by the reciprocal, and
-    regroups chains of divisions. Selects on a condition that is never true make both operands look like
-    arbitrary full arrays. XLA cannot see through the condition, but LLVM can, so that they cost nothing.
-    The barrier and the positions keep this up when `x` is itself constant or broadcast.
+    regroups chains of divisions. Selects that are never taken make both operands look like arbitrary full
+    arrays. The barrier keeps this up when `x` is itself constant.
     """
     y = lax.optimization_barrier(jnp.asarray(y, x.dtype))
-    shape = jnp.broadcast_shapes(x.shape, y.shape)
-    positions = lax.iota(bits_type(x.dtype), math.prod(shape)).reshape(shape)
-    never = (bits_of(x) | bits_of(y) | positions | 1) == 0
+    never = _never(bits_of(x) | bits_of(y))
     # The outer select is the quotient's only reader. With several, XLA would end its loop there.
     return jnp.where(never, 0, jnp.where(never, y, x) / jnp.where(never, x, y))
 

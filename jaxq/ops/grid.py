@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.ops.arguments import Array, choice
-from jaxq.ops.arithmetic import divide, fence, finite_or_zero, nonzero, perturbed
+from jaxq.ops.arithmetic import divide, fence, perturbed
 
 Clamp = Literal["masked", "straight_through"]
 # (x / scale + zero_point, low, high, *details) -> (the code, the value that is tested against the bounds)
@@ -39,33 +39,28 @@ def _to_grid_jvp(snap: Snap, masked: bool, primals: Any, tangents: Any) -> tuple
     x, scale, zero_point, low, high, *details = primals
     dx, dscale, dzero_point, dlow, dhigh = tangents[:5]
     y = to_grid(snap, masked, *primals)
-    # The two signs cancel. They keep XLA from storing the forward quotient to reuse it here.
-    _, rounded = snap(zero_point - divide(-x, scale), low, high, *details)
 
-    inside = jnp.broadcast_to(dx, y.shape) if perturbed(dx) else jnp.zeros_like(y)
-    everywhere = 0
+    def snapped(x: Array, scale: Array) -> tuple[Array, Array, Array, Array]:
+        """The quotient of negated operands is the same, but XLA would store one that it knew to be shared."""
+        value = zero_point - divide(x, scale)
+        code, rounded = snap(value, low, high, *details)
+        return value, code, rounded, (rounded >= low) & (rounded <= high)
+
+    _, _, rounded, inside = snapped(-x, scale)
+    dy = jnp.broadcast_to(dx, y.shape) if perturbed(dx) else jnp.zeros_like(y)
+    if masked:
+        dy = jnp.where(inside, dy, 0)
+        for clipped, dbound in ((rounded < low, dlow), (rounded > high, dhigh)):
+            if perturbed(dbound):
+                dy += jnp.where(clipped, dbound * scale, 0)
+            if perturbed(dzero_point):
+                dy -= jnp.where(clipped, dzero_point * scale, 0)
     if perturbed(dscale):
-        # dy/dscale is (y - x) / scale inside the range and y / scale outside it. In this form its
-        # sum reads only arrays that exist anyway, and needs no temporary.
-        relative = jnp.broadcast_to(dscale / nonzero(scale), y.shape)
-        inside += (_negated_finite(x) if masked else -finite_or_zero(x)) * relative
-        everywhere = y * relative
-    if not masked:
-        return y, inside + everywhere
-
-    dy = jnp.where((rounded >= low) & (rounded <= high), inside, 0) + everywhere
-    for clipped, dbound in ((rounded < low, dlow), (rounded > high, dhigh)):
-        if perturbed(dbound):
-            dy += jnp.where(clipped, dbound * scale, 0)
-        if perturbed(dzero_point):
-            dy -= jnp.where(clipped, dzero_point * scale, 0)
+        value, code, _, inside = snapped(x, -scale)
+        slope = lax.stop_gradient(code - jnp.where(inside if masked else jnp.isfinite(value), value, zero_point))
+        # The select changes nothing. In reverse mode it keeps the product in the loop that recomputes the slope.
+        dy += slope * jnp.where(slope == 0, 0, dscale)
     return y, dy
 
 
 to_grid.defjvp(_to_grid_jvp, symbolic_zeros=True)
-
-
-def _negated_finite(x: Array) -> Array:
-    """-x without infinities, in operations that XLA's CPU reductions absorb; a clamp or select is not."""
-    lowest = jnp.finfo(x.dtype).min
-    return lax.max(-lax.max(x, lowest), lowest)

@@ -172,8 +172,8 @@ def _trunc(*arrays: Array, signed: bool, narrow: bool, mode: str) -> Array:
     code = round_whole(quotient + zero_point)
     if rescaled:
         (out_scale,) = rescaled
-        shift = power_of_two(round_whole(jnp.log2(out_scale / scale)))
-        rounded = round_whole(divide(code, shift), mode)
+        shift = power_of_two(bits := round_whole(jnp.log2(out_scale / scale)))
+        rounded = round_whole(code * power_of_two(-bits), mode)
         code = clip(rounded, *int_range(out_bits, signed, narrow))
         y = multiply(lax.stop_gradient(code) - divide(zero_point, shift), out_scale)
         slope = jnp.where(code == rounded, out_scale / scale / shift, 0)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jaxq.ops.linear import dequantize_linear, quantize_linear
 from jaxq.ops.padding import fill_value, pad_constant
 from jaxq.ops.windows import Window, windows_of
 
-_MOST_TERMS = 36
+_MOST_TERMS = 9
 
 
 def unfold(
@@ -57,7 +58,7 @@ def unfold(
 @kernel
 def _unfold(x: Array, fill: Array, *, windows: tuple[Window, ...]) -> Array:
     x = pad_constant(x, fill, ((0, 0), (0, 0), *((w.begin, w.end) for w in windows)))
-    windows = tuple(w._replace(size=w.padded, begin=0, end=0) for w in windows)
+    windows = tuple(w.unpadded for w in windows)
     columns = _gather_windows(x, windows)
     if not arguments.is_float(x.dtype):
         return columns
@@ -118,15 +119,28 @@ def _col2im(columns: Array, *, windows: tuple[Window, ...]) -> Array:
 
 
 def _fold(columns: Array, windows: tuple[Window, ...]) -> Array:
-    taps, rank = [w.taps for w in windows], len(windows)
+    taps = [w.taps for w in windows]
     x = columns.reshape(columns.shape[0], columns.shape[1] // math.prod(taps), *taps, *(w.count for w in windows))
     if arguments.is_float(x.dtype) and x.dtype.itemsize < 4:
         x = x.astype(jnp.float32)
-    # All axes at once take one pass over memory, but as many terms as windows overlap in one place.
-    at_once = math.prod(len(_pieces(w)) for w in windows) <= _MOST_TERMS
-    for first in [0] if at_once else range(rank):
-        x = _fold_axes(x, windows[first:] if at_once else windows[first : first + 1], first - rank)
-    return x.astype(columns.dtype)
+    return _fold_in_passes(x, windows).astype(columns.dtype)
+
+
+def _fold_in_passes(x: Array, windows: tuple[Window, ...]) -> Array:
+    """All axes at once take one pass over memory, but as many terms as windows overlap in one place."""
+    if len(windows) == 1 or math.prod(len(_pieces(w)) for w in windows) <= _MOST_TERMS:
+        return _fold_axes(x, windows, -len(windows))
+    return _apart(lambda x: _fold_in_passes(x, windows[1:]), _fold_axes(x, windows[:1], -len(windows)))
+
+
+def _apart(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`. On the CPU only a branch makes XLA store `x`, and not compute it again for each use."""
+
+    def in_a_branch(x: Array) -> Array:
+        return lax.cond(lax.optimization_barrier(True), function, lambda x: jnp.zeros_like(function(x)), x)
+
+    function = jax.jit(function)  # traced once
+    return lax.platform_dependent(x, cpu=in_a_branch, default=function)
 
 
 def _pieces(window: Window) -> list[range]:

@@ -1,112 +1,104 @@
-"""Convolutions and matrix products, on floats and exactly on integer codes."""
+"""Exact products of integer codes, in the fastest form that each platform has."""
 
 import functools
-import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import align, perturbed
-from jaxq.ops.windows import Window, taps_of
+from jaxq.ops.adjoints import is_local
+from jaxq.ops.arguments import Array, is_traced
+from jaxq.ops.arithmetic import align, in_own_loop
+from jaxq.ops.convolution import Conv, stored_rows
+from jaxq.ops.windows import pad_image
 
-_EXACT_TERMS = 2**24 // 255**2  # how many products of 9-bit differences float32 sums without rounding
-_MOST_UNROLLED = 49  # taps of a depthwise kernel, or inputs of a window, that are written out one by one
-
-
-def conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int = 1, precision: Any = None) -> Array:
-    """Correlates `[N, *image, C]` with `[*taps, C / groups, O]`."""
-    native = functools.partial(_native_conv, windows=windows, groups=groups, precision=precision)
-    taps = math.prod(kernel.shape[:-2])
-    if groups == 1:
-        unrolls = taps == 1 or taps * x.shape[-1] <= _MOST_UNROLLED
-    else:
-        unrolls = groups == x.shape[-1] == kernel.shape[-1] and taps <= _MOST_UNROLLED
-    if not unrolls or x.dtype != np.float32 or kernel.dtype != np.float32:
-        return native(x, kernel)
-    return lax.platform_dependent(x, kernel, cpu=functools.partial(_unrolled_conv, windows, groups), default=native)
+MOST_TERMS = 2**31 // 255**2  # how many products of 9-bit differences int32 sums without overflow
+_FEW_ROWS = 256
+_EXACT_TERMS = 2**24 // 255**2  # and float32, without rounding
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _unrolled_conv(windows: tuple[Window, ...], groups: int, x: Array, kernel: Array) -> Array:
-    """XLA's CPU convolution is slow where it has few channels to sum over: up to 50 times, for a depthwise one."""
-    taps, weights = taps_of(x, windows, 1), kernel.reshape(-1, kernel.shape[-1])
-    if groups > 1:
-        return functools.reduce(jnp.add, (jnp.multiply(*align(tap, weight)) for tap, weight in zip(taps, weights)))
-    rows = jnp.concatenate(taps, -1)
-    return (rows.reshape(-1, len(weights)) @ weights).reshape(*rows.shape[:-1], kernel.shape[-1])
+def integer_matmul(a: Array, b: Array, a_zero_point: Array, b_zero_point: Array, b_transposed: bool = False) -> Array:
+    """`(a - a_zero_point) @ (b - b_zero_point)` as int32, for codes of up to 8 bits and rank 2 or more.
 
-
-def _unrolled_conv_jvp(windows: tuple[Window, ...], groups: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Each half of the tangent in the form whose transpose is the fastest."""
-    (x, kernel), (dx, dkernel) = primals, tangents
-    unrolled = functools.partial(_unrolled_conv.fun, windows, groups)
-    by_kernel = unrolled if groups == 1 else functools.partial(_native_conv, windows=windows, groups=groups)
-    changes = [unrolled(dx, kernel)] if perturbed(dx) else []
-    changes += [by_kernel(x, dkernel)] if perturbed(dkernel) else []
-    return unrolled(x, kernel), functools.reduce(jnp.add, changes)
-
-
-_unrolled_conv.defjvp(_unrolled_conv_jvp, symbolic_zeros=True)
-
-
-def flax_conv(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
-    """`lax.conv_general_dilated` as Flax's Conv calls it, through `conv` where that applies."""
-    dilations, image = options["rhs_dilation"], x.shape[1:-1]
-    if isinstance(padding, str):
-        spans = [dilation * (taps - 1) + 1 for dilation, taps in zip(dilations, kernel.shape)]
-        padding = lax.padtype_to_pads(image, spans, strides, padding)
-    windows = tuple(map(Window, image, kernel.shape, strides, dilations, *zip(*padding)))
-    unusual = options.get("out_sharding") is not None or options.get("preferred_element_type") is not None
-    if unusual or max(options["lhs_dilation"]) > 1 or any(w.span > w.padded for w in windows):
-        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
-    return conv(x, kernel, windows, options["feature_group_count"], options["precision"])
-
-
-def _native_conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int, precision: Any = None) -> Array:
-    spatial = tuple(range(1, x.ndim - 1))
-    image_axes = (0, x.ndim - 1, *spatial)
-    numbers = lax.ConvDimensionNumbers(image_axes, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image_axes)
-    return lax.conv_general_dilated(
-        x,
-        kernel,
-        [w.stride for w in windows],
-        [(w.begin, w.end) for w in windows],
-        rhs_dilation=[w.dilation for w in windows],
-        dimension_numbers=numbers,
-        feature_group_count=groups,
-        precision=precision,
-    )
-
-
-def integer_conv(x: Array, kernel: Array, windows: tuple[Window, ...], groups: int = 1) -> Array:
-    """`conv` as int32, on floats that hold whole numbers from -255 to 255."""
-    channels, step = kernel.shape[-2], _EXACT_TERMS // math.prod(kernel.shape[:-2])
-    if channels <= step:
-        return conv(x, kernel, windows, groups).astype(np.int32)
-    if step == 0 or groups > 1:
-        return conv(x.astype(np.int32), kernel.astype(np.int32), windows, groups)
-    # Float kernels are much faster, and exact for a few channels at a time.
-    parts = (slice(start, start + step) for start in range(0, channels, step))
-    return sum(conv(x[..., part], kernel[..., part, :], windows).astype(np.int32) for part in parts)
-
-
-def integer_matmul(a: Array, b: Array, a_zero_point: Array, b_zero_point: Array) -> Array:
-    """`(a - a_zero_point) @ (b - b_zero_point)` as int32, for int8 or uint8 codes of rank 2 or more."""
+    With `b_transposed`, `b` is a matrix with a row for each output. XLA would widen a transposed one to int32.
+    """
     (a, a_zero_point), (b, b_zero_point) = _signed(a, a_zero_point), _signed(b, b_zero_point)
-    product, a_sums, b_sums, a_zero_point, b_zero_point = align(
-        jnp.matmul(a, b, preferred_element_type=np.int32),
-        a.sum(-1, np.int32, keepdims=True),
-        b.sum(-2, np.int32, keepdims=True),
-        a_zero_point,
-        b_zero_point,
-    )
-    return product - a_zero_point * b_sums - b_zero_point * (a_sums - a.shape[-1] * a_zero_point)
+    product = functools.partial(jnp.inner if b_transposed else jnp.matmul, preferred_element_type=np.int32)
+    y = product(in_own_loop(a), b)
+    if not _is_zero(a_zero_point):
+        b_sums = _total(b, -1).T if b_transposed else _total(b, -2)
+        if b.ndim == 2 and is_local(a) and 0 < a.size <= _FEW_ROWS * a.shape[-1]:  # saves a second pass over b
+            sums = product(jnp.pad(a.reshape(-1, a.shape[-1]), ((0, 1), (0, 0)), constant_values=1), b)
+            y, b_sums = sums[:-1].reshape(y.shape), sums[-1]
+        y = jnp.subtract(*align(y, jnp.multiply(*align(a_zero_point, b_sums))))
+    if not _is_zero(b_zero_point):
+        a_sums = jnp.subtract(*align(_total(a, -1), a.shape[-1] * a_zero_point))
+        y = jnp.subtract(*align(y, jnp.multiply(*align(b_zero_point, a_sums))))
+    return y
+
+
+def integer_conv(
+    conv: Conv, x: Array, kernel: Array, x_zero_point: Array, kernel_zero_point: Array, split: bool = True
+) -> Array:
+    """`conv` of codes of up to 8 bits, less their zero points, as int32. The kernel's may be one for each output.
+
+    Without `split`, sums beyond 2 ** 24 may round where they are computed in floats.
+    """
+    (x, x_zero_point), (kernel, kernel_zero_point) = _signed(x, x_zero_point), _signed(kernel, kernel_zero_point)
+
+    def in_floats(x: Array, kernel: Array) -> Array:
+        operands = (jnp.subtract(*align(*pair)) for pair in ((x, x_zero_point), (kernel, kernel_zero_point)))
+        x, kernel = (operand.astype(np.float32) for operand in operands)
+        return _in_exact_parts(conv, x, kernel) if split else _whole_conv(conv, x, kernel)
+
+    def in_int8(x: Array, kernel: Array) -> Array:
+        if _is_zero(x_zero_point):
+            return int8_conv(conv, x, kernel)
+        inner = conv._replace(windows=tuple(w.unpadded for w in conv.windows))
+        sums = int8_conv(inner, pad_image(x, conv.windows, 1, x_zero_point.reshape(())), kernel)
+        return jnp.subtract(*align(sums, x_zero_point * _total(stored_rows(kernel), 1).ravel()))
+
+    if conv.groups > 1 or not (_is_zero(kernel_zero_point) and is_local(x) and conv.is_tuned(x, kernel)):
+        return in_floats(x, kernel)
+    return lax.platform_dependent(x, kernel, cpu=in_int8, default=in_floats)  # cuDNN has no sums in int32
 
 
 def _signed(codes: Array, zero_point: Array) -> tuple[Array, Array]:
     shift = 128 if codes.dtype == np.uint8 else 0
-    return (codes.astype(np.int32) - shift).astype(np.int8), zero_point.astype(np.int32) - shift
+    return (jnp.asarray(codes, np.int32) - shift).astype(np.int8), zero_point.astype(np.int32) - shift
+
+
+def _is_zero(zero_point: Array) -> bool:
+    return not is_traced(zero_point) and not np.any(zero_point)
+
+
+def _total(codes: Array, axis: int) -> Array:
+    # XLA's CPU library sums floats as it converts them, but stores integers first.
+    exact = codes.shape[axis] <= 2**24 // 128
+    return codes.sum(axis, np.float32 if exact else np.int32, keepdims=True).astype(np.int32)
+
+
+def int8_conv(conv: Conv, x: Array, kernel: Array) -> Array:
+    """XLA's CPU convolution of int8 is 20 to 100 times slower outside the cases that its library takes."""
+    fits = x.ndim == 4 and x.shape[-1] >= 32 and all(max(w.count, w.span) <= w.size for w in conv.windows)
+    if not fits or conv.taps == 1 or conv.has_few_rows(x, kernel):
+        return conv.as_matmul(x, kernel, np.int32)
+    return conv.native(in_own_loop(x), in_own_loop(kernel), np.int32)
+
+
+def _in_exact_parts(conv: Conv, x: Array, kernel: Array) -> Array:
+    """Convolves floats that hold whole numbers from -255 to 255, so few terms at a time that no sum rounds."""
+    channels, step = kernel.shape[-2], max(_EXACT_TERMS // conv.taps, 1)
+    taps = np.arange(conv.taps).reshape(*kernel.shape[:-2], 1, 1) // _EXACT_TERMS
+    grouped, total = x.reshape(*x.shape[:-1], conv.groups, channels), 0
+    for start in range(0, max(channels, 1), step):
+        some = grouped[..., start : start + step]
+        some = some.reshape(*x.shape[:-1], conv.groups * some.shape[-1])
+        for run in range(taps.max() + 1):
+            total += _whole_conv(conv, some, kernel[..., start : start + step, :] * (taps == run))
+    return total
+
+
+def _whole_conv(conv: Conv, x: Array, kernel: Array) -> Array:
+    # TF32 and bfloat16 hold these numbers exactly. cuDNN may convolve through a transform, with a small error.
+    return jnp.round(conv.at("default")(x, kernel)).astype(np.int32)

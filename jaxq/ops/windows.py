@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+import jax.numpy as jnp
 from jax import lax
 
 from jaxq.errors import JaxqError
@@ -28,6 +28,11 @@ class Window(NamedTuple):
     @property
     def padded(self) -> int:
         return self.begin + self.size + self.end
+
+    @property
+    def unpadded(self) -> "Window":
+        """The same window, on an image that has been padded already."""
+        return self._replace(size=self.padded, begin=0, end=0)
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -58,12 +63,15 @@ def windows_of(
     return windows
 
 
+def pad_image(x: Array, windows: Sequence[Window], first_axis: int, fill: Array = 0) -> Array:
+    config = {axis: (w.begin, w.end, 0) for axis, w in enumerate(windows, first_axis)}
+    return lax.pad(x, jnp.asarray(fill, x.dtype), [config.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+
+
 def taps_of(x: Array, windows: Sequence[Window], first_axis: int, fill: Array = 0) -> list[Array]:
     """For each position in the kernel, in row-major order, what it sees from every window."""
-    axes = range(first_axis, first_axis + len(windows))
-    config = {axis: (w.begin, w.end, 0) for axis, w in zip(axes, windows)}
-    taps = [lax.pad(x, np.array(fill, x.dtype), [config.get(axis, (0, 0, 0)) for axis in range(x.ndim)])]
-    for axis, w in zip(axes, windows):
+    taps = [pad_image(x, windows, first_axis, fill)]
+    for axis, w in enumerate(windows, first_axis):
         reach = (w.count - 1) * w.stride + 1
         taps = [lax.slice_in_dim(t, i, i + reach, w.stride, axis) for t in taps for i in range(0, w.span, w.dilation)]
     return taps

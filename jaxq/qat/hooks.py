@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from flax import nnx
 from flax.nnx.nn.attention import dot_product_attention_weights
 
-from jaxq.ops import products
 from jaxq.ops.arguments import Array
-from jaxq.qat import layers
+from jaxq.qat import layers, products
 from jaxq.qat.layers import Site
 from jaxq.qat.quantizer import Quantizer
 from jaxq.qat.scheme import carried_over
@@ -115,8 +113,8 @@ def _installer(
         earlier = getattr(layer, attribute)
         hook = hook_type(site, formats, stack, earlier)
         hook.wrapped = _unhooked(earlier)
-        if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
-            layer.conv_general_dilated = products.flax_conv
+        for field, value in products.settings(kind_of(layer), layer).items():
+            setattr(layer, field, value)
         setattr(layer, attribute, nnx.data(hook) if hook.names else hook.wrapped)
 
     return install

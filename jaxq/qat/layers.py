@@ -12,6 +12,7 @@ from jaxq import ops
 from jaxq.errors import JaxqError
 from jaxq.ops.arguments import Array
 from jaxq.ops.arithmetic import multiply
+from jaxq.qat import products
 from jaxq.qat.scheme import Result, Scheme, scheme_for
 from jaxq.qat.spec import Formats
 
@@ -68,14 +69,16 @@ class Site:
 def quantize_operands(
     quantizers: Mapping[str, Quantize], bias_bits: int | None, x: Any, w: Array, bias: Any
 ) -> tuple[Any, ...]:
-    input_scale = least = None
+    input_scale = input_bits = least = None
     if x is not None and "input" in quantizers:
-        x, input_scale, _ = quantizers["input"](x)
+        x, input_scale, _, input_bits = quantizers["input"](x)
     if on_grid := bias_bits and bias is not None and input_scale is not None:
         # The grid must reach the bias, even in a channel whose weights are all zero.
         least = lax.stop_gradient(abs(bias).astype(np.float32) / (input_scale * 2.0 ** ((bias_bits or 0) - 2)))
     if "weight" in quantizers:
-        w, weight_scale, _ = quantizers["weight"](w, least)
+        w, weight_scale, _, weight_bits = quantizers["weight"](w, least)
+        if input_bits and weight_bits and input_scale is not None and weight_scale is not None:
+            products.note_steps(x, w, input_scale, weight_scale, small=max(input_bits, weight_bits) < 8)
     if on_grid:
         scale = lax.stop_gradient(multiply(input_scale, weight_scale))
         bias = ops.int_quant(

@@ -16,7 +16,7 @@ from flax import linen, traverse_util
 
 from jaxq.errors import JaxqError
 from jaxq.ops.arguments import Array, is_traced
-from jaxq.qat import layers
+from jaxq.qat import layers, products
 from jaxq.qat.layers import Site
 from jaxq.qat.quantizer import check_steps
 from jaxq.qat.scheme import Result, Scheme
@@ -108,11 +108,13 @@ class QuantizedLinen(linen.Module):
                 return original(*arrays, **options)
             return layers.attend(quantizers(site), original, _attention_weights, *arrays, **options)
 
-        object.__setattr__(layer, field, attention if is_attention else promote)  # on this call's bound copy
+        fields = {field: attention if is_attention else promote} | products.settings(kind, layer)
+        before = {name: getattr(layer, name) for name in fields}
+        vars(layer).update(fields)  # on this call's bound copy
         try:
             return call(*args, **kwargs)
         finally:
-            object.__setattr__(layer, field, original)
+            vars(layer).update(before)
 
     @linen.nowrap
     def _quantize(

@@ -42,6 +42,7 @@ class Result(NamedTuple):
     values: Array
     scale: Array | None  # None for blocks, and for activations during calibration
     updates: State
+    code_bits: int | None = None  # see `Scheme.code_bits`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,15 @@ class Scheme:
     @property
     def has_range(self) -> bool:
         return not (self.is_weight or self.spec.scaling == "dynamic" or self.spec.grid.step)
+
+    @property
+    def code_bits(self) -> int | None:
+        """7 if int8 holds `values / scale` with a code to spare, 8 if bfloat16 holds it, and otherwise None."""
+        grid = self.grid
+        if grid.minifloat:
+            return 8 if grid.minifloat.mantissa_bits < 8 else None
+        bits = grid.bits * (2 if self.spec.learn_bits else 1)
+        return None if bits > 8 else 8 if bits == 8 or grid.step else 7
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -101,7 +111,7 @@ class Scheme:
             c in (1, n) for c, n in zip(self._shape[::-1], (*x.shape[::-1], *[0] * len(self._shape)))
         ):
             raise JaxqError(f"a quantizer with scales of shape {self._shape} got a tensor of shape {x.shape}")
-        return _apply(self, state | {"least": least}, x, mode)
+        return _apply(self, state | {"least": least}, x, mode)._replace(code_bits=self.code_bits)
 
     def _apply(self, state: State, x: Array, mode: Mode) -> Result:
         fixed = lax.stop_gradient(x).astype(np.float32)

@@ -1,32 +1,126 @@
+"""Each tuned product beside XLA's own, or beside NumPy's integers."""
+
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxq.ops import products
+from jaxq.ops.convolution import Conv
+from jaxq.ops.scaled import Dot, Steps, scaled_product
+from jaxq.ops.windows import Window, windows_of
 from tests.graphs import assert_close, normal
+from tests.support import assert_same
+
+WINDOWS = st.builds(Window, st.integers(7, 9), *[st.integers(1, 3)] * 3, *[st.integers(0, 3)] * 2)
 
 
-@given(
-    st.integers(1, 2),
-    st.integers(1, 3),
-    st.integers(1, 2),
-    st.integers(1, 2),
-    st.booleans(),
-    st.sampled_from(["SAME", "VALID"]),
+def whole(low, high, *shape):
+    return np.random.default_rng(shape).integers(low, high + 1, shape)
+
+
+def numpy_conv(x, kernel, windows, groups=1):
+    x = np.pad(x, [(0, 0), *((w.begin, w.end) for w in windows), (0, 0)])
+    y, channels = 0, kernel.shape[-2]
+    for tap in np.ndindex(kernel.shape[:-2]):
+        seen = x[
+            :,
+            *(
+                i * w.dilation + np.arange(w.count)[..., *[None] * n] * w.stride
+                for n, i, w in zip(range(len(tap))[::-1], tap, windows)
+            ),
+        ]
+        parts = np.split(kernel[tap], groups, -1)
+        y += np.concatenate([seen[..., g * channels : (g + 1) * channels] @ part for g, part in enumerate(parts)], -1)
+    return y
+
+
+def derivatives(function, x, kernel):
+    """Reverse mode, forward mode, vmap, and a second derivative that needs both operands."""
+    y, pullback = jax.vjp(function, x, kernel)
+    by_kernel = jax.grad(lambda x, kernel: (function(x, kernel) * y).sum(), 1)
+    mixed = jax.grad(lambda x: (by_kernel(x, kernel) * kernel).sum())(x)
+    each = jax.vmap(by_kernel, (0, None))(jnp.stack([x, -x]), kernel)
+    return y, pullback(y), jax.jvp(function, (x, kernel), (x, kernel))[1], mixed, each
+
+
+@settings(max_examples=12)
+@given(st.lists(WINDOWS, min_size=1, max_size=2), st.sampled_from([(1, 8), (2, 1), (8, 1)]), st.booleans())
+@example([Window(8, 3, 2, 1, 1, 1), Window(7, 2, 3, 1, 3, 0)], (1, 8), False)
+@example([Window(7, 3, 1, 2, 0, 3)] * 2, (8, 1), True)
+def test_tuned_convolutions_match_xlas_under_every_transformation(windows, channels_and_groups, outputs_first):
+    channels, groups = channels_and_groups
+    conv = Conv(tuple(windows), groups, "highest", outputs_first)
+    x = normal(2, *(w.size for w in windows), channels * groups)
+    kernel = normal(*(w.taps for w in windows), channels, groups if groups > 1 else 80)
+    assert_close(*(jax.jit(derivatives, static_argnums=0)(f, x, kernel) for f in (conv, conv.native)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("image", "taps", "channels", "groups", "kernel_zero_point"),
+    [((6, 7), 3, 32, 1, 0), ((6, 7), 3, 3, 1, 0), ((9,), 3, 100, 1, 5), ((5, 5), 3, 30, 2, 0), ((18, 18), 17, 1, 2, 0)],
 )
-def test_tuned_convolutions_match_xlas_with_gradients_and_under_vmap(rank, taps, stride, dilation, depthwise, padding):
-    x, kernel = normal(2, *[7] * rank, 3), normal(*[taps] * rank, *((1, 3) if depthwise else (3, 4)))
-    options = {"lhs_dilation": (1,) * rank, "rhs_dilation": (dilation,) * rank, "precision": None}
-    options["dimension_numbers"] = [("NWC", "WIO", "NWC"), ("NHWC", "HWIO", "NHWC")][rank - 1]
+def test_integer_convolutions_are_exact(image, taps, channels, groups, kernel_zero_point):
+    """The codes are large and of one sign, so that a sum in float32 would round."""
+    conv = Conv(windows_of(image, taps, 1, 1, 1), groups, outputs_first=True)
+    x, kernel = whole(240, 255, 2, *image, channels * groups), whole(-128, -120, *[taps] * len(image), channels, 4)
+    zero_points = np.int32(3), np.int32(kernel_zero_point)
+    actual = jax.jit(lambda x, k: products.integer_conv(conv, x, k, *zero_points))(np.uint8(x), np.int8(kernel))
+    assert_same(actual, numpy_conv(x - 3, kernel - kernel_zero_point, conv.windows, groups))
 
-    def results(function):
-        def conv(x, kernel):
-            return function(x, kernel, (stride,) * rank, padding, feature_group_count=3 if depthwise else 1, **options)
 
-        y, pullback = jax.vjp(conv, x, kernel)
-        return y, pullback(y), jax.vmap(conv, (0, None))(np.stack([x, -x]), kernel)
+@pytest.mark.parametrize(("rows", "transposed"), [(3, False), (3, True), (300, True)])
+def test_integer_matmul_is_exact(rows, transposed):
+    a, b, b_zero_point = whole(0, 255, 2, rows, 700), whole(-128, 127, 700, 5), np.arange(5)
+    operands = np.uint8(a), np.int8(b.T if transposed else b), np.int32(9), b_zero_point
+    assert_same(jax.jit(products.integer_matmul, static_argnums=4)(*operands, transposed), (a - 9) @ (b - b_zero_point))
 
-    assert_close(
-        *(jax.jit(results, static_argnums=0)(f) for f in (products.flax_conv, jax.lax.conv_general_dilated)), 1e-5
+
+def test_transposed_int8_operands_reach_the_cpus_fast_kernel():
+    """With a transpose folded into it, a convolution is 100 times slower."""
+    conv, zero = Conv(windows_of((16, 16), 3, 1, 1, 1), outputs_first=True), np.int32(0)
+    function = jax.jit(
+        lambda x, k: products.integer_conv(conv, x.transpose(0, 2, 3, 1), k.transpose(2, 3, 1, 0), zero, zero)
     )
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = (
+            function.lower(np.ones((1, 32, 16, 16), np.int8), np.ones((32, 32, 3, 3), np.int8)).compile().as_text()
+        )
+    assert re.findall(r"dim_labels=([\w>-]+)", program) == ["b01f_01io->b01f"]
+
+
+def operands_on_grids(product, low, high):
+    shapes = [(2, 6, 6, 32), (3, 3, 32, 4)] if isinstance(product, Conv) else [(5, 32), (32, 4)]
+    steps = Steps(np.float32(0.3712), np.float32([0.011, 0.7, 3e-9, 41.3]))
+    codes = [whole(low, high, *shape) for shape in shapes]
+    sums = numpy_conv(*codes, product.windows) if isinstance(product, Conv) else codes[0] @ codes[1]
+    return *(np.float32(c) * step for c, step in zip(codes, steps)), steps, np.float32(sums) * (steps.x * steps.kernel)
+
+
+CONV = Conv(windows_of((6, 6), 3, 2, 1, 1))
+
+
+def test_small_codes_are_summed_exactly_and_differentiate_as_floats():
+    x, kernel, steps, expected = operands_on_grids(CONV, -127, 127)
+    actual = jax.jit(lambda *a: derivatives(lambda x, k: scaled_product(CONV, x, k, steps, True), *a))(x, kernel)
+    assert_same(actual[0], expected)
+    assert_close(actual, jax.jit(derivatives, static_argnums=0)(CONV.at("highest").native, x, kernel), 1e-3)
+
+
+def test_nan_reaches_the_same_outputs_through_int8():
+    x, kernel, steps, _ = operands_on_grids(CONV, -8, 7)
+    x[1, 3, 2, 9] = np.nan
+    y, pullback = jax.vjp(lambda kernel: scaled_product(CONV, x, kernel, steps, True), kernel)
+    assert_same(np.isnan(y), np.isnan(numpy_conv(x, kernel, CONV.windows)))
+    assert np.isnan(pullback(jnp.ones_like(y))[0]).any()
+
+
+@pytest.mark.parametrize("product", [CONV, Dot()], ids=["conv", "dot"])
+def test_the_accelerators_product_of_codes_is_exact(product, as_if_on):
+    x, kernel, steps, expected = operands_on_grids(product, -255, 255)
+    with as_if_on("cuda"):
+        assert_same(scaled_product(product, x, kernel, steps, False), expected)

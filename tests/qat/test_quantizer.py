@@ -41,7 +41,7 @@ def calibrated(spec, *batches, **options):
     ids=lambda value: str(value) if not isinstance(value, np.ndarray) else "",
 )
 def test_codes(spec, x, codes):
-    y, scale, _ = calibrated(spec, x).apply(x)
+    y, scale, *_ = calibrated(spec, x).apply(x)
     np.testing.assert_allclose(np.unique(y) / scale, codes, atol=1e-5)
 
 

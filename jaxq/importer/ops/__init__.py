@@ -5,6 +5,7 @@ from jaxq.importer.ops import (  # noqa: F401
     control,
     elementwise,
     expanded,
+    fused,
     indexing,
     layers,
     microsoft,

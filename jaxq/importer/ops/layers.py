@@ -11,8 +11,9 @@ from jaxq import ops
 from jaxq.errors import JaxqError
 from jaxq.importer.registry import QONNX, op
 from jaxq.importer.values import check_size
-from jaxq.ops import products
 from jaxq.ops.arguments import Array, choice, integers
+from jaxq.ops.arithmetic import align
+from jaxq.ops.convolution import Conv
 from jaxq.ops.windows import Window, windows_of
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -67,9 +68,15 @@ def gemm(
 ) -> Array:
     if b.ndim != 2:
         raise JaxqError(f"B must be a matrix, not of shape {b.shape}")
-    y = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
-    y = y if alpha == 1 else alpha * y
-    return (y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)).astype(a.dtype)
+    a = a.mT if transA and a.ndim > 1 else a
+    if transB and a.shape[:-1] == (1,):  # XLA would copy the transposed matrix for a single row
+        return scale_and_shift(matmul(b, a[0])[None], c, alpha, beta)
+    return scale_and_shift(matmul(a, b.T if transB else b), c, alpha, beta)
+
+
+def scale_and_shift(product: Array, c: Array | None, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    y = product if alpha == 1 else alpha * product
+    return (y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)).astype(product.dtype)
 
 
 @op("Einsum", weights=("inputs",))
@@ -82,19 +89,24 @@ def det(x: Array) -> Array:
     return jnp.linalg.det(x)
 
 
+def channels_last(x: Array, w: Array) -> tuple[Array, Array]:
+    return jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1))
+
+
 def convolve(
-    kernel: Callable[..., Array],
+    product: Callable[[Conv, Array, Array], Array],
     x: Array,
     w: Array,
+    b: Array | None = None,
     *,
     group: int = 1,
     kernel_shape: Any = None,
     **geometry: Any,
 ) -> Array:
-    """Applies a channels-last `kernel` to ONNX's layout."""
+    """Applies a channels-last `product` to ONNX's layout."""
     _check_kernel(x, w, kernel_shape, w.shape[1] * group)
-    windows = sliding(x.shape[2:], w.shape[2:], **geometry)
-    return jnp.moveaxis(kernel(jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (1, 0), (-2, -1)), windows, group), -1, 1)
+    y = product(Conv(sliding(x.shape[2:], w.shape[2:], **geometry), group, outputs_first=True), *channels_last(x, w))
+    return jnp.moveaxis(y if b is None else jnp.add(*align(y, b.ravel())), -1, 1)
 
 
 def _check_kernel(x: Array, w: Array, kernel_shape: Any, channels: int) -> None:
@@ -104,10 +116,9 @@ def _check_kernel(x: Array, w: Array, kernel_shape: Any, channels: int) -> None:
         raise JaxqError(f"kernel_shape is {kernel_shape}, but the weights have shape {w.shape}")
 
 
-@op("Conv", weights=("w", "b"))
+@op("Conv", weights=("w", "b"), rowwise=True)
 def conv(x: Array, w: Array, b: Array | None = None, **geometry: Any) -> Array:
-    y = convolve(products.conv, x, w, **geometry)
-    return y if b is None else y + per_channel(b, y.ndim)
+    return convolve(Conv.__call__, x, w, b, **geometry)
 
 
 @op("ConvTranspose", weights=("w", "b"))

@@ -36,13 +36,14 @@ def batch_normalization(
     spatial: int = 1,
     context: Context,
 ) -> tuple[Array, ...]:
-    (wide,), run = widen(x), context.interpreter
+    channels = -1 if spatial and x.ndim > 2 else min(x.ndim - 1, 1)  # last, as in the convolutions around it
+    (wide,), run = widen(jnp.moveaxis(x, min(x.ndim - 1, 1), channels)), context.interpreter
     mean, var = running_mean.astype(wide.dtype), running_var.astype(wide.dtype)
     # Without an epsilon no batch can be normalized. Exporters write a fixed gain and bias that way.
     if training_mode if run.batch_statistics is None else run.batch_statistics and epsilon > 0:
         if run.nested:
             raise JaxqError("batch statistics cannot be trained inside If, Loop or Scan; use model.eval()")
-        axes = [0, *range(2, x.ndim)] if spatial else [0]
+        axes = range(max(x.ndim - 1, 1) if spatial else 1)
         current = [m.reshape(mean.shape) for m in _moments(run.batch.unpadded(wide) if run.batch else wide, axes)]
         # A layer that is applied twice moves its statistics twice.
         for name, old, new in zip(context.node.inputs[3:], (mean, var), current):
@@ -51,9 +52,8 @@ def batch_normalization(
         mean, var = current
     factor = gain * (1 / jnp.sqrt(var + epsilon))
     shift = bias - mean * factor
-    if spatial:
-        factor, shift = per_channel(factor, x.ndim), per_channel(shift, x.ndim)
-    return (wide * factor + shift).astype(x.dtype), running_mean, running_var, mean, var
+    y = jnp.moveaxis(wide * factor + shift, channels, min(x.ndim - 1, 1))
+    return y.astype(x.dtype), running_mean, running_var, mean, var
 
 
 def _standardize(x: Array, axes: Sequence[int], epsilon: float, stash_type: int = 1) -> tuple[Array, Array, Array]:

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,7 +15,7 @@ from jaxq.importer.ops.layers import sliding
 from jaxq.importer.ops.reductions import extremes, safe_root
 from jaxq.importer.registry import op
 from jaxq.importer.values import check_size
-from jaxq.ops.arguments import Array
+from jaxq.ops.arguments import Array, is_float
 from jaxq.ops.arithmetic import divide
 from jaxq.ops.windows import Window, taps_of
 
@@ -37,23 +38,41 @@ def _windows(x: Array, kernel_shape: list[int], ceil_mode: int = 0, **geometry: 
 
 
 def _reduce(x: Array, identity: Any, operation: Any, windows: list[Window]) -> Array:
+    """Of `[N, *image, C]`."""
     return lax.reduce_window(
         *(x, np.array(identity, x.dtype), operation),
-        (1, 1, *(w.taps for w in windows)),
-        (1, 1, *(w.stride for w in windows)),
-        ((0, 0), (0, 0), *((w.begin, w.end) for w in windows)),
-        window_dilation=(1, 1, *(w.dilation for w in windows)),
+        (1, *(w.taps for w in windows), 1),
+        (1, *(w.stride for w in windows), 1),
+        ((0, 0), *((w.begin, w.end) for w in windows), (0, 0)),
+        window_dilation=(1, *(w.dilation for w in windows), 1),
     )
 
 
 def window_sum(x: Array, columns_first: bool = False, **geometry: Any) -> Array:
-    windows = [w for w, _ in _windows(x, **geometry)]
+    windows, x = [w for w, _ in _windows(x, **geometry)], jnp.moveaxis(x, 1, -1)
     if math.prod(w.taps for w in windows) > _MOST_UNROLLED:
-        return _reduce(x, 0, lax.add, windows)
-    taps, width = taps_of(x, windows, 2), windows[-1].taps
+        return jnp.moveaxis(_reduce(x, 0, lax.add, windows), -1, 1)
+    taps, width = taps_of(x, windows, 1), windows[-1].taps
     if columns_first:
         taps = [functools.reduce(jnp.add, taps[column::width]) for column in range(width)]
-    return functools.reduce(jnp.add, taps)
+    return jnp.moveaxis(functools.reduce(jnp.add, taps), -1, 1)
+
+
+def _window_max(x: Array, windows: list[Window]) -> Array:
+    lowest = extremes(x.dtype)[0]
+    plain = functools.partial(_reduce, identity=lowest, operation=lax.max, windows=windows)
+    if not is_float(x.dtype) or math.prod(w.taps for w in windows) > _MOST_UNROLLED:
+        return plain(x)
+
+    @jax.custom_jvp
+    def tuned(x: Array) -> Array:
+        """Four times as fast on the CPU. Its own gradient would be shared among ties."""
+        return lax.platform_dependent(
+            x, cpu=lambda x: functools.reduce(jnp.maximum, taps_of(x, windows, 1, lowest)), default=plain
+        )
+
+    tuned.defjvp(lambda x, dx: (tuned(*x), jax.jvp(plain, x, dx)[1]))
+    return tuned(x)
 
 
 @op("AveragePool")
@@ -82,7 +101,7 @@ def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
 def max_pool(x: Array, *, storage_order: int = 0, context: Context, **geometry: Any) -> Any:
     windows, lowest = [w for w, _ in _windows(x, **geometry)], extremes(x.dtype)[0]
     if len(context.node.outputs) == 1 and all(w.dilation == 1 for w in windows):
-        return _reduce(x, lowest, lax.max, windows)
+        return jnp.moveaxis(_window_max(jnp.moveaxis(x, 1, -1), windows), -1, 1)
 
     # JAX gives neither the positions of maxima nor the gradient of a dilated window.
     def patches(array: Array, fill: Any) -> Array:

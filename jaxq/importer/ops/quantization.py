@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxq import ops
 from jaxq.importer.interpreter import Context
-from jaxq.importer.ops.layers import convolve, per_channel
+from jaxq.importer.ops.layers import conv, convolve, per_channel
 from jaxq.importer.registry import MICROSOFT, op
 from jaxq.importer.values import Codes, dtype_of, floats, is_static, plain
 from jaxq.ops import products
@@ -96,6 +96,15 @@ def along_columns(parameter: Any) -> Array:
     return (values := floats(parameter)).reshape(values.shape if values.size > 1 else ())
 
 
+def int8_codes(codes: Any) -> Array:
+    """As int8 or uint8."""
+    return floats(codes).astype(np.uint8 if codes.dtype == np.uint8 else np.int8)
+
+
+def whole_zero_point(zero_point: Any) -> Array:
+    return floats(zero_point).astype(np.int32)
+
+
 @op("MatMulInteger", codes=True, weights=("a", "b"))
 def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any = None) -> Codes:
     a_zero_point, b_zero_point = along_rows(a_zero_point), along_columns(b_zero_point)
@@ -109,9 +118,13 @@ def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any =
 
 @op("ConvInteger", codes=True, weights=("w",))
 def conv_integer(x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **geometry: Any) -> Codes:
-    x = floats(x) - floats(x_zero_point).reshape(())
-    w = floats(w) - per_channel(floats(w_zero_point), w.ndim + 1)
-    return Codes.of(*(convolve(kernel, x, w, **geometry) for kernel in (products.integer_conv, products.conv)))
+    zero_points = whole_zero_point(x_zero_point).reshape(()), whole_zero_point(w_zero_point).ravel()
+    exact = convolve(
+        lambda conv, x, w: products.integer_conv(conv, x, w, *zero_points), int8_codes(x), int8_codes(w), **geometry
+    )
+    return Codes.of(
+        exact, conv(floats(x) - zero_points[0], floats(w) - per_channel(zero_points[1], w.ndim + 1), **geometry)
+    )
 
 
 def add_bias(sums: Codes, bias: Any, shape: Callable[[Array], Array] = lambda x: x) -> Codes:

@@ -1,0 +1,87 @@
+"""Linear maps whose reverse pass is written by hand for the CPU, and which keep every other transformation.
+
+`jax.custom_vjp` would lose forward mode, and `linear_call` vmap. So the tangent is a primitive that stands for
+the plain map everywhere, except when it is transposed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxq.ops.arguments import Array
+
+Map = Callable[..., Array]  # (what it is linear in, *fixed arrays)
+
+_MOST_SUMMED = 32  # XLA rewrites a longer sum into a slow tree
+_linear = Primitive("jaxq_linear")
+
+
+def with_adjoint(plain: Map, adjoint: Map, tangent: Array, *fixed: Array) -> Array:
+    """`plain(tangent, *fixed)`. On the CPU, its transpose is `adjoint(cotangent, *fixed)`."""
+    if not all(map(is_local, (tangent, *fixed))):
+        return plain(tangent, *fixed)
+    return _linear.bind(tangent, *fixed, plain=plain, adjoint=adjoint)
+
+
+def is_local(x: Array) -> bool:
+    """Whether the array's type has fixed sizes and no sharding, so that tuned code may reshape it freely."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    return not any(m.explicit_axes or m.manual_axes for m in meshes) and all(isinstance(n, int) for n in x.shape)
+
+
+def _plain(*operands: Array, plain: Map, adjoint: Map) -> Array:
+    return plain(*operands)
+
+
+def _result_type(*operands: Any, plain: Map, adjoint: Map) -> Any:
+    return jax.make_jaxpr(plain)(*operands).out_avals[0]
+
+
+def _jvp(operands: Any, tangents: Any, *, plain: Map, adjoint: Map) -> Any:
+    return jax.jvp(plain, tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _batched(_axis: Any, operands: Any, axes: Any, *, plain: Map, adjoint: Map) -> Any:
+    if all(axis is None for axis in axes):
+        return _linear.bind(*operands, plain=plain, adjoint=adjoint), None
+    return jax.vmap(plain, tuple(axes))(*operands), 0
+
+
+def _transposed(cotangent: Array, tangent: Any, *fixed: Array, plain: Map, adjoint: Map) -> list[Any]:
+    def default(cotangent: Array, *fixed: Array) -> Array:
+        like = jax.ShapeDtypeStruct(tangent.aval.shape, tangent.aval.dtype)
+        return jax.linear_transpose(lambda tangent: plain(tangent, *fixed), like)(cotangent)[0]
+
+    @jax.custom_jvp
+    def chosen(*operands: Array) -> Array:
+        return lax.platform_dependent(*operands, cpu=adjoint, default=default)
+
+    chosen.defjvp(functools.partial(jax.jvp, default))  # so that an adjoint need not be differentiable
+    return [None if isinstance(cotangent, ad.Zero) else chosen(cotangent, *fixed), *[None] * len(fixed)]
+
+
+_linear.def_impl(_plain)
+_linear.def_abstract_eval(_result_type)
+mlir.register_lowering(_linear, mlir.lower_fun(_plain, multiple_results=False))
+ad.primitive_jvps[_linear] = _jvp
+ad.primitive_transposes[_linear] = _transposed
+batching.fancy_primitive_batchers[_linear] = _batched
+
+
+def channel_sums(x: Array) -> Array:
+    """The sum over all axes but the last, without storing `x`.
+
+    XLA hands a plain sum to a library that reads whole arrays. A short sum that it does not recognise as one stays
+    in the loop that computes `x`, and leaves the library a fraction.
+    """
+    width = x.shape[-2]
+    terms = max(n for n in range(1, _MOST_SUMMED + 1) if width % n == 0)
+    runs = x.reshape(*x.shape[:-2], -1, terms, x.shape[-1])
+    short = lax.reduce(runs, np.zeros((), x.dtype), lambda a, b: a - (-b), [x.ndim - 1])
+    return short.sum(range(x.ndim - 1))
