@@ -6,6 +6,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
+
 settings.register_profile(
     "seeded",
     derandomize=True,

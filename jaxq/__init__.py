@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxq.errors import JaxqError as JaxqError
     from jaxq.exporter import *  # noqa: F403
     from jaxq.importer import *  # noqa: F403
+    from jaxq.inspection import *  # noqa: F403
     from jaxq.ops import *  # noqa: F403
     from jaxq.qat import *  # noqa: F403
 
@@ -26,6 +27,7 @@ _NAMES = {
     "qat": ["quantize", "calibrate", "Spec", "Rule", "Quantizer", "float_parameters", "model_size", "bit_operations"],
     "importer": ["from_onnx", "OnnxModule", "register_op"],
     "exporter": ["to_onnx"],
+    "inspection": ["summary", "Summary", "compare", "Comparison"],
 }
 _MODULES = ["paddle", "backend"]
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

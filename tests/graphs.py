@@ -8,6 +8,7 @@ import onnx.parser
 import optax
 from flax import nnx
 
+from jaxq.inspection.references import with_shapes
 from tests.support import peer
 
 QONNX = "qonnx.custom_op.general"
@@ -45,16 +46,10 @@ def run_ort(model, *inputs):
 
 def qonnx_model(model, *inputs):
     """The model with the shapes that qonnx's executor needs, for these inputs."""
-    wrapper = peer("qonnx.core.modelwrapper").ModelWrapper(model, make_deepcopy=True)
+    peer("qonnx")
     stored = {tensor.name for tensor in model.graph.initializer}
-    ports = [port for port in wrapper.graph.input if port.name not in stored]
-    for port, x in zip(ports, inputs, strict=True):
-        wrapper.set_tensor_shape(port.name, np.shape(x), port.type.tensor_type.elem_type)
-        wrapper.set_tensor_datatype(port.name, wrapper.get_tensor_datatype(port.name))  # Im2Col needs one
-    del wrapper.graph.value_info[:]
-    for port in wrapper.graph.output:
-        port.type.tensor_type.ClearField("shape")
-    return wrapper.transform(peer("qonnx.transformation.infer_shapes").InferShapes())
+    names = [port.name for port in model.graph.input if port.name not in stored]
+    return with_shapes(model, dict(zip(names, inputs, strict=True)))
 
 
 def run_qonnx(model, *inputs):

@@ -17,8 +17,10 @@ from jaxq.exporter.tensors import Constant, Value, Writer
 from jaxq.importer import OnnxModule
 from jaxq.importer.flow import Flow
 from jaxq.importer.graph import Graph, Names, Node, Port
+from jaxq.importer.inputs import example_shapes
 from jaxq.importer.reader import read_port
 from jaxq.importer.sites import NodeQuantizers
+from jaxq.qat.functional import evaluating
 
 _MOST_CONVERTED = 1024  # elements in a constant that ONNX's tools get to see
 
@@ -131,8 +133,7 @@ def learn_types(draft: Draft) -> None:
 
 def add_quantizers(draft: Draft, model: OnnxModule, examples: Sequence[Any]) -> None:
     """Writes the quantizers that `jaxq.quantize` added, each in front of its node."""
-    model = nnx.clone(model)
-    model.eval()
+    model = evaluating(model)
     layers = {layer.output: (key, layer) for key, layer in model.quantizers.items() if layer.names}
     fixed = Flow(model.plan.graph, model.plan.dtypes).constant
     read = {name for node in draft.nodes if node.output[0] in layers for name in node.input if name in fixed}
@@ -183,11 +184,7 @@ def _operand_shapes(model: OnnxModule, examples: Sequence[Any]) -> dict[str, Any
     schemes = (quantizer.scheme for layer in model.quantizers.values() for quantizer in layer.quantizers.values())
     if not any(scheme.spec.scaling == "dynamic" and not scheme.is_weight for scheme in schemes):
         return {}
-    if not examples and any(port.shape is None or port.dtype is None for port in model.inputs):
-        raise JaxqError("dynamic scales in a model without declared input shapes need example inputs")
-    examples = examples or [
-        np.zeros([n if isinstance(n, int) else 2 for n in p.shape or ()], p.dtype) for p in model.inputs
-    ]
+    examples = examples or [np.zeros(x.shape, x.dtype) for x in example_shapes(model.inputs, open_size=2)]
     names = {
         layer.output: [n for n in node.inputs if n]
         for layer in model.quantizers.values()

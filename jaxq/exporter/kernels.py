@@ -272,6 +272,9 @@ def fence(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
     return operands[0]
 
 
+KERNELS["through_bits"] = fence
+
+
 def _node(writer: Writer, y: Any, op_type: str, *inputs: Any) -> Tensor:
     values = [x if isinstance(x, Value) else number(x, y) for x in inputs]
     return writer.elementwise(op_type, values, typed(bool, y.shape) if op_type == "Greater" else y)

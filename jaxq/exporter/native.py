@@ -6,41 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
-from flax import linen, nnx
 
 from jaxq.errors import JaxqError
 from jaxq.exporter import passes, qdq, qonnx
 from jaxq.exporter.draft import Draft, value_info
 from jaxq.exporter.tensors import Constant, Value, Writer
 from jaxq.exporter.walk import walk
-from jaxq.qat.linen import SUFFIX
-
-_UNSPOKEN = {"promote_dtype", "attention_fn", "state", "params", "batch_stats", "value"}  # steps of a path
-
-
-def functional(model: Any, variables: Any) -> tuple[Callable[..., Any], Any]:
-    """A pure function `(state, *inputs)` of the model in eval mode, and its state."""
-    if isinstance(model, nnx.Module):
-        model = nnx.clone(model)
-        model.eval()
-        graph, state = nnx.split(model)
-        return (lambda state, *inputs: nnx.merge(graph, state)(*inputs)), state
-    if isinstance(model, linen.Module):
-        if variables is None and model.scope is None:
-            raise JaxqError("a Linen model needs its variables: pass variables=...")
-        model, variables = model.unbind() if variables is None else (model, variables)
-        return model.apply, variables
-    if not callable(model):
-        raise TypeError(f"expected a Flax module or a function, not {type(model).__name__}")
-    return (lambda _, *inputs: model(*inputs)), ()
-
-
-def _label(path: Sequence[Any]) -> str:
-    steps = [jax.tree_util.keystr((step,), simple=True).removesuffix(SUFFIX) for step in path]
-    named = [
-        step for step, key in zip(steps, path) if step not in _UNSPOKEN or (step == "value" and hasattr(key, "key"))
-    ]
-    return "/".join(named)
+from jaxq.qat.functional import functional, label_of
 
 
 def write(
@@ -52,7 +24,7 @@ def write(
     leaves = jax.tree.leaves_with_path(state)
     is_key = [jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key) for _, x in leaves]
     constants = [
-        Constant(np.zeros(()) if key else np.asarray(x), prefix + _label(path))
+        Constant(np.zeros(()) if key else np.asarray(x), prefix + label_of(path))
         for (path, x), key in zip(leaves, is_key)
     ]
     return walk(writer, program, [*constants, *values]), results

@@ -23,7 +23,9 @@ def save(model: onnx.ModelProto, path: pathlib.Path) -> None:
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        data.unlink(missing_ok=True)
+    except BaseException as error:
+        for written in filter(pathlib.Path.exists, (data, partial)):
+            written.unlink()
+        if isinstance(error, OSError) and error.filename:
+            error.filename, error.filename2 = str(path), None  # the user knows nothing of the temporary names
         raise

@@ -12,31 +12,9 @@ from jaxq.errors import JaxqError
 from jaxq.exporter.kernels import KERNELS, QUANTIZERS
 from jaxq.exporter.primitives import PRIMITIVES, concatenate, slice_along
 from jaxq.exporter.tensors import Constant, Quantized, Tensor, Value, Writer, scope_of
-from jaxq.ops.kernel import identify
+from jaxq.ops import jaxprs
 
 MAX_NODES = 200_000
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "core_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-    "remat",
-}
-_REARRANGEMENTS = {"reshape", "transpose", "broadcast_in_dim", "squeeze", "rev", "slice"}
-_WITHOUT_EFFECT = {
-    "stop_gradient",
-    "copy",
-    "copy_p",
-    "name",
-    "optimization_barrier",
-    "sharding_constraint",
-    "device_put",
-    "reshard",
-}
 
 
 def walk(writer: Writer, program: Any, inputs: Sequence[Value], where: str = "") -> list[Value]:
@@ -49,7 +27,7 @@ def walk(writer: Writer, program: Any, inputs: Sequence[Value], where: str = "")
         dtype = variable.aval.dtype
         return Constant(np.asarray(variable.val, dtype)) if isinstance(variable, core.Literal) else values[variable]
 
-    for equation in _live(jaxpr):
+    for equation in jaxprs.live_equations(jaxpr):
         operands, line = list(map(read, equation.invars)), where or source_info_util.summarize(equation.source_info)
         values.update(zip(equation.outvars, _equation(writer, equation, operands, line)))
         if len(writer.draft.nodes) > MAX_NODES:
@@ -57,19 +35,10 @@ def walk(writer: Writer, program: Any, inputs: Sequence[Value], where: str = "")
     return list(map(read, jaxpr.outvars))
 
 
-def _live(jaxpr: Any) -> list[Any]:
-    wanted, kept = {v for v in jaxpr.outvars if not isinstance(v, core.Literal)}, []
-    for equation in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(equation.outvars):
-            wanted.update(v for v in equation.invars if not isinstance(v, core.Literal))
-            kept.append(equation)
-    return kept[::-1]
-
-
 def _equation(writer: Writer, equation: Any, operands: list[Value], line: str) -> Sequence[Value]:
     name, params = equation.primitive.name, equation.params
-    call = identify(params.get("name", "")) if name in _CALLS else None
-    if name in _WITHOUT_EFFECT:
+    call = jaxprs.kernel_call(equation)
+    if name in jaxprs.WITHOUT_EFFECT:
         return operands
     if name in ("convert_element_type", "reshape") and _is_same(operands[0], equation.outvars[0].aval):
         return operands[:1]
@@ -79,14 +48,14 @@ def _equation(writer: Writer, equation: Any, operands: list[Value], line: str) -
     if static and all(isinstance(x, Constant) for x in operands) and not _quantizes(equation):
         label = next((x.label for x in operands if x.label), "")  # type: ignore[union-attr]
         return [Constant(y, label, (name, tuple(operands))) for y in _evaluate(equation, [x.value for x in operands])]  # type: ignore[arg-type, union-attr]
-    if static and name in _REARRANGEMENTS and isinstance(operands[0], Quantized):
+    if static and name in jaxprs.REARRANGEMENTS and isinstance(operands[0], Quantized):
         return [operands[0].map(lambda array: _evaluate(equation, [array])[0])]
 
     labels = (x.label for x in operands if not isinstance(x, Tensor) and x.label)
-    if name not in _CALLS and name != "scan":
+    if name not in jaxprs.CALLS and name != "scan":
         writer.draft.scope = next(map(scope_of, labels), writer.draft.scope)
     try:
-        kernel = call.kernel if call else params.get("name") if name in _CALLS else None
+        kernel = call.kernel if call else params.get("name") if name in jaxprs.CALLS else None
         if kernel in KERNELS and (y := KERNELS[kernel](writer, equation.outvars[0].aval, operands, call)) is not None:
             return [y]
         if name in PRIMITIVES:
@@ -104,8 +73,8 @@ def _equation(writer: Writer, equation: Any, operands: list[Value], line: str) -
         return walk(
             writer, params["branches"][-1 if params.get("branches_platforms") else int(operands[0].value)], operands[1:]
         )
-    if name in _CALLS:
-        body = next(value for key, value in params.items() if key in ("jaxpr", "call_jaxpr"))
+    if name in jaxprs.CALLS:
+        body = jaxprs.body_of(equation)
         return walk(writer, body, operands, line if _is_library(body) else "")
     raise JaxqError(f"{line}: the JAX primitive {name!r} has no ONNX form in jaxq")
 
@@ -120,9 +89,9 @@ def _is_library(program: Any) -> bool:
 
 
 def _quantizes(equation: Any) -> bool:
-    call = identify(str(equation.params.get("name")))
-    inner = (e for program in core.jaxprs_in_params(equation.params) for e in program.eqns)
-    return call.kernel in QUANTIZERS if call else any(map(_quantizes, inner))
+    return jaxprs.contains(
+        equation, lambda e: (call := jaxprs.kernel_call(e)) is not None and call.kernel in QUANTIZERS
+    )
 
 
 def _evaluate(equation: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -135,25 +104,14 @@ def _evaluate(equation: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
     if name == "broadcast_in_dim":
         new = tuple(set(range(len(params["shape"]))) - set(params["broadcast_dimensions"]))
         return [np.broadcast_to(np.expand_dims(arrays[0], new), params["shape"])]
-    variables = [core.Var(variable.aval) for variable in equation.invars]
-    program = core.Jaxpr(
-        [], variables, equation.outvars, [equation.replace(invars=variables)], debug_info=_NO_DEBUG_INFO
-    )
-    return [np.asarray(y) for y in core.jaxpr_as_fun(core.ClosedJaxpr(program, []))(*arrays)]
-
-
-_NO_DEBUG_INFO = jax.make_jaxpr(lambda: 0)().jaxpr.debug_info.with_unknown_names()
+    return list(map(np.asarray, jaxprs.evaluate(equation, arrays)))
 
 
 def _unroll(writer: Writer, equation: Any, operands: list[Value]) -> list[Value]:
     body, length = equation.params["jaxpr"], equation.params["length"]
     if not isinstance(length, int):
         raise JaxqError("a scan over the batch cannot be unrolled; export with a fixed batch size")
-    # What is scanned has one axis more outside the body. The parameters that say so differ between JAX versions.
-    inner = getattr(body, "jaxpr", body)
-    scanned = sum(len(x.shape) > v.aval.ndim for x, v in zip(operands, inner.invars))
-    carried = sum(outer.aval.ndim == v.aval.ndim for outer, v in zip(equation.outvars, inner.outvars))
-    first = len(operands) - scanned - carried
+    first, carried = jaxprs.scan_layout(equation)
     fixed, carry, xs = operands[:first], operands[first : first + carried], operands[first + carried :]
     rows: dict[int, list[Value]] = {}
     for step in range(length)[:: -1 if equation.params["reverse"] else 1]:

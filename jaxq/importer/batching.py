@@ -54,7 +54,9 @@ class Batch:
         return -(-self.rows // self.size)
 
     def split(self, x: Array) -> Grouped:
-        x = jnp.pad(x, [(0, -self.rows % self.size)] + [(0, 0)] * (x.ndim - 1), "edge")
+        last = jnp.broadcast_to(x[-1:], (self.size - 1, *x.shape[1:]))
+        if self.groups * self.size != self.rows:
+            x = jax.lax.dynamic_slice_in_dim(jnp.concatenate([x, last]), 0, self.groups * self.size)
         return Grouped(x.reshape(self.groups, self.size, *x.shape[1:]), math.prod(x.shape[1:]))
 
     def join(self, name: str, y: Grouped) -> Array:

@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 
+def printable(name: Any) -> str:
+    """A name from a file, without control characters."""
+    return repr(name)[1:-1][:200]
+
+
 def quoted(name: Any) -> str:
-    """A name from a file, safe to print."""
-    return f'"{repr(name)[1:-1][:200]}"'
+    return f'"{printable(name)}"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Node:
     def __str__(self) -> str:
         if self.name:
             return f"node {quoted(self.name)}"
-        return f"the {quoted(self.op_type)[1:-1]} node that makes {quoted(next(filter(None, self.outputs), ''))}"
+        return f"the {printable(self.op_type)} node that makes {quoted(next(filter(None, self.outputs), ''))}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from jaxq.errors import JaxqError
 from jaxq.importer.batching import Batch
 from jaxq.importer.graph import Port, quoted
 from jaxq.importer.interpreter import blaming
-from jaxq.importer.values import device_type
+from jaxq.importer.values import check_size, device_type
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
 
@@ -28,6 +28,17 @@ def bind(ports: Sequence[Port], given: Sequence[Any]) -> dict[str, Any]:
     else:
         received = str(len(given))
     raise JaxqError(f"expected the {len(names)} inputs {'; '.join(map(str, ports))}, but got {received}")
+
+
+def example_shapes(ports: Sequence[Port], open_size: int = 1) -> list[jax.ShapeDtypeStruct]:
+    """Inputs as the graph declares them, with `open_size` where it leaves a size open."""
+    for port in ports:
+        if port.shape is None or port.dtype is None:
+            raise JaxqError(f"the input {port} has no declared type or rank, so an example of it is needed")
+    shapes = [[size if isinstance(size, int) else open_size for size in port.shape or ()] for port in ports]
+    for shape in shapes:
+        check_size(shape)
+    return [jax.ShapeDtypeStruct(shape, port.dtype) for shape, port in zip(shapes, ports)]
 
 
 def convert(port: Port, x: Any, downcast: bool, static: bool) -> Any:

@@ -127,6 +127,10 @@ class Interpreter:
         """Calls an operator on static values, on dynamic ones, or on codes."""
         if node.subgraphs or any(isinstance(x, list) for x in inputs):
             return call(*map(plain, inputs))
+        if any(map(values.is_symbolic, inputs)):
+            if all(map(is_static, inputs)) and (found := _on_symbols(node, operator, call, inputs)):
+                return found
+            inputs = [self.narrow(x) if values.is_symbolic(x) else x for x in inputs]
         if all(map(is_static, inputs)):
             needed = not self.needed.isdisjoint(node.outputs)
             if operator.numpy and (needed or _work(inputs) <= values.MAX_STATIC_ELEMENTS):
@@ -157,8 +161,25 @@ class Interpreter:
         """Readies a static value for JAX, which may lack 64-bit types."""
         if x is None or not is_static(x):
             return x
+        if values.is_symbolic(x):
+            return jnp.array([jnp.asarray(size, int) for size in x.flat]).reshape(x.shape)
         values.device_type(x.dtype, self.downcast)
         return arguments.as_array("a constant", x)
+
+
+def _on_symbols(node: Node, operator: Operator, call: Callable[..., Any], inputs: list[Any]) -> tuple[Any, ...]:
+    """Shape arithmetic on symbolic sizes. Gives nothing for an operator that needs their values."""
+    if node.op_type == "Cast":
+        return (inputs[0],) if values.dtype_of(node.attributes["to"]).kind == "i" else ()
+    if node.op_type == "Div":
+        return (values.sizes(inputs[0] // inputs[1].astype(object)),)
+    if node.op_type == "ReduceProd" and inputs[0].ndim == 1:
+        return (values.sizes(inputs[0].prod(keepdims=bool(node.attributes.get("keepdims", 1)))),)
+    if node.op_type in ("Shape", "Equal") and not (node.op_type == "Equal" and np.any(inputs[1] >= 0)):
+        return call(*inputs)  # exporters look for -1, which no size is
+    if operator.numpy and (operator.moves or node.op_type in _INTEGER_ARITHMETIC) and node.op_type != "Clip":
+        return tuple(map(values.sizes, call(*inputs)))
+    return ()
 
 
 def _work(inputs: list[Any]) -> int:

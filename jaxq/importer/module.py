@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from jaxq.importer import inputs as call_inputs
 from jaxq.importer import tuning
@@ -21,6 +23,7 @@ from jaxq.importer.registry import operator_of
 from jaxq.importer.sites import NodeQuantizers, covered_tensors, find_sites, quantizers_in
 from jaxq.importer.values import NeedsValueError, plain
 from jaxq.ops.arguments import Array, is_traced
+from jaxq.ops.sharding import on_auto_axes, partition_of
 from jaxq.qat.layers import Site
 from jaxq.qat.spec import Formats
 
@@ -54,9 +57,10 @@ class OnnxModule(nnx.Module):
         downcast: bool = False,
         precision: str | None = "highest",
         rngs: nnx.Rngs | None = None,
+        sharding: Any = None,
     ) -> None:
         options = {"train_scales": train_scales, "frozen": frozen, "trainable": trainable}
-        self.plan, variables = load(source, outputs=outputs, downcast=downcast, **options)
+        self.plan, variables = load(source, outputs=outputs, downcast=downcast, sharding=sharding, **options)
         self.weights = nnx.data({key: nnx.Param(value) for key, value in variables["weights"].items()})
         self.log_gains = nnx.data({key: nnx.Param(value) for key, value in variables["log_gains"].items()})
         self.statistics = nnx.data({key: nnx.BatchStat(value) for key, value in variables["statistics"].items()})
@@ -93,10 +97,17 @@ class OnnxModule(nnx.Module):
 
     def quantization_sites(self, prefix: str) -> Iterator[tuple[Site, Callable[[Formats], None]]]:
         """For `jaxq.quantize`: each float layer, with the function that gives it formats."""
+        kinds = ("weights", "frozen")
+        stored = {name: getattr(self, kind)[key] for kind in kinds for key, name in self.plan.tensors[kind].items()}
         for key, (site, node) in find_sites(self.plan, self.variables(), prefix).items():
 
             def install(formats: Formats, key: str = key, site: Site = site, node: Node = node) -> None:
-                self.quantizers[key] = NodeQuantizers(site, formats, node, self.quantizers.get(key))
+                self.quantizers[key] = layer = NodeQuantizers(site, formats, node, self.quantizers.get(key))
+                for name, position in layer.positions if stored else ():
+                    weight = stored.get(node.inputs[position])
+                    if name in layer.names:
+                        other = next(iter(stored.values()))  # which at least tells the mesh
+                        layer.quantizers[name].shard_like(other if weight is None else weight, weight is not None)
 
             yield site, install
 
@@ -144,8 +155,7 @@ class OnnxModule(nnx.Module):
                 quantizer.check_range()
             results, statistics, ranges = call(self.variables(), self.quantizers, given, key)
         for quantizer, state in zip(quantizers, ranges):
-            for name, value in state.items():
-                quantizer.state[name][...] = value
+            quantizer.update(state)
         for name, value in statistics.items():
             self.statistics[name][...] = value
         return results[0] if len(results) == 1 else tuple(results)
@@ -214,7 +224,17 @@ class _Call:
         )
 
 
-_compiled = jax.jit(_Call.onnx_graph, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(call: _Call, variables: Variables, layers: Any, inputs: dict[str, Any], key: Array) -> Any:
+    def partitions(results: Any) -> Any:
+        """On an explicit mesh, outputs are split along the batch as the inputs are, and state stays as it was."""
+        rows = {x.shape[0]: partition_of(x)[:1] for x in jax.tree.leaves(inputs)[::-1] if x.ndim}
+        outputs = jax.tree.map(lambda y: PartitionSpec(*rows.get(y.shape[0], ()) if y.ndim else ()), results[0])
+        states = zip([variables["statistics"], *(q.values for q in quantizers_in(layers))], [results[1], *results[2]])
+        statistics, *ranges = ({name: partition_of(old[name]) for name in new} for old, new in states)
+        return outputs, statistics, ranges
+
+    return on_auto_axes(call.onnx_graph, partitions)(variables, layers, inputs, key)
 
 
 def from_onnx(source: Source, train_scales: bool = False, **options: Any) -> OnnxModule:
@@ -232,6 +252,8 @@ def from_onnx(source: Source, train_scales: bool = False, **options: Any) -> Onn
             precision: JAX's precision for products. The default, "highest", is true float32 on GPU and
                 TPU too. None leaves it to JAX.
             rngs: The source of randomness for Dropout. By default seed 0.
+            sharding: A `NamedSharding` or `PartitionSpec` for all weights, or a function that returns one
+                for each weight's name and shape. None there means replicated.
 
     >>> import onnx.parser
     >>> model = from_onnx(onnx.parser.parse_model('''

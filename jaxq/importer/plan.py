@@ -1,6 +1,7 @@
 """The plan: all of an imported model but its variables. It is immutable, and jit compiles by its hash."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,10 @@ from jaxq.errors import JaxqError
 from jaxq.importer import registry
 from jaxq.importer.encodings import AnyEncoding
 from jaxq.importer.flow import Flow
-from jaxq.importer.graph import Graph, Names, Port, quoted
+from jaxq.importer.graph import Graph, Names, Port, printable, quoted
 from jaxq.importer.interpreter import Interpreter, blaming, deciding_shapes
 from jaxq.importer.lowering import Lowering
+from jaxq.importer.placement import Placement
 from jaxq.importer.reader import Source, path_of, read_model, read_port
 from jaxq.importer.roles import Roles, assign_roles
 from jaxq.importer.values import device_type
@@ -56,6 +58,11 @@ class Plan:
     def __repr__(self) -> str:
         return f"Plan({self.label!r}, {len(self.graph.nodes)} nodes)"
 
+    @functools.cached_property
+    def annotations(self) -> dict[str, str]:
+        """The QONNX datatype of each tensor that the file labels."""
+        return _annotations(onnx.ModelProto.FromString(self.skeleton))
+
     def stored_tensors(self, variables: Variables) -> dict[str, Any]:
         """The value of each of the graph's constants, given the variables."""
         tensors: dict[str, Any] = dict(self.constants)
@@ -83,28 +90,42 @@ class Plan:
         return Interpreter(self.needed, self.unmasked, unpacked, self.downcast, **options)
 
 
-def load(source: Source, *, outputs: Sequence[str] | None, downcast: bool, **options: Any) -> tuple[Plan, Variables]:
+def load(
+    source: Source, *, outputs: Sequence[str] | None, downcast: bool, sharding: Any, **options: Any
+) -> tuple[Plan, Variables]:
     """Reads a model into a plan and the first values of its variables. `options` are those of `assign_roles`."""
-    path = path_of(source)
-    label = quoted(str(path))[1:-1] if path else "ONNX model"
-    with blaming(label):
-        model = read_model(source)
-    with blaming(label, "the model is malformed"):
-        lowering = Lowering(model.functions, path)
-        graph = lowering.model(model)
-        skeleton = _skeleton(model, lowering.opset_imports)
-        del model
+    graph, lowering, skeleton = _read(source)
+    with blaming(label := _label(source), "the model is malformed"):
         graph = graph.only(graph.outputs) if outputs is None else _cut(graph, outputs, skeleton)
         registry.check_operators(graph)
-        annotations = {
-            entry.tensor_name: pair.value
-            for entry in skeleton.graph.quantization_annotation
-            for pair in entry.quant_parameter_tensor_names
-            if pair.key == "finn_datatype"
-        }
-        roles = assign_roles(graph, lowering.constants, lowering.origins, annotations, **options)
+        roles = assign_roles(graph, lowering.constants, lowering.origins, _annotations(skeleton), **options)
         del lowering
-        return _plan(label, roles, downcast, skeleton.SerializeToString())
+    placement = Placement(roles, sharding)
+    with blaming(label, "the model is malformed"):
+        return _plan(label, roles, downcast, skeleton.SerializeToString(), placement)
+
+
+def read_graph(source: Source) -> Graph:
+    """The graph alone, whether or not its operators are supported."""
+    graph = _read(source)[0]
+    return graph.only(graph.outputs)
+
+
+def _label(source: Source) -> str:
+    return printable(str(path)) if (path := path_of(source)) else "ONNX model"
+
+
+def _read(source: Source) -> tuple[Graph, Lowering, onnx.ModelProto]:
+    with blaming(_label(source)):
+        model = read_model(source)
+    with blaming(_label(source), "the model is malformed"):
+        lowering = Lowering(model.functions, path_of(source))
+        return lowering.model(model), lowering, _skeleton(model, lowering.opset_imports)
+
+
+def _annotations(skeleton: onnx.ModelProto) -> dict[str, str]:
+    entries = skeleton.graph.quantization_annotation
+    return {e.tensor_name: p.value for e in entries for p in e.quant_parameter_tensor_names if p.key == "finn_datatype"}
 
 
 def ports_named(graph: Graph, names: Sequence[str], declared: Mapping[str, Port] | None = None) -> list[Port]:
@@ -135,7 +156,7 @@ def _skeleton(model: onnx.ModelProto, opsets: Mapping[str, int]) -> onnx.ModelPr
     )
 
 
-def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Plan, Variables]:
+def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes, placement: Placement) -> tuple[Plan, Variables]:
     graph, constants, needed = roles.graph, roles.constants, deciding_shapes(roles.graph)
     _try_constant_nodes(graph, constants, Interpreter(needed, downcast=downcast))
     trained = {*roles.weights, *roles.statistics}
@@ -153,7 +174,7 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
 
     def first_value(kind: str, name: str) -> Array:
         if kind == "log_gains":
-            return jnp.zeros(constants[name].shape, np.float32)
+            return placement.put(name, np.zeros(constants[name].shape, np.float32), np.float32)
         with blaming(f"tensor {quoted(name)}", "its type or shape does not fit its use"):
             device_type(dtypes[name], downcast)
             # Popping lets each weight's bytes go before the next is copied.
@@ -161,12 +182,15 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes) -> tuple[Pl
             if name in encodings:
                 value = _decoded(encodings[name], value, constants)
             value = arguments.as_array("it", value)
-            # An optimizer's small updates would vanish in half precision.
-            return jnp.asarray(value, None if kind == "frozen" else jnp.promote_types(value.dtype, np.float32))
+        # An optimizer's small updates would vanish in half precision.
+        return placement.put(
+            name, value, value.dtype if kind == "frozen" else jnp.promote_types(value.dtype, np.float32)
+        )
 
     variables = {kind: {key: first_value(kind, name) for key, name in keys.items()} for kind, keys in tensors.items()}
     for name in frozen:
         del constants[name]
+    constants |= {name: np.array(value) for name, value in constants.items() if isinstance(value, np.memmap)}
     gains = {name: tuple(gain_keys[leader] for leader in group) for name, group in roles.gains.items() if group}
     plan = Plan(
         label,

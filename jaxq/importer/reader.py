@@ -14,6 +14,7 @@ from jaxq.importer.graph import Port, quoted
 from jaxq.importer.values import check_size, dtype_of
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+_LEAST_MAPPED = 2**24  # bytes; each map keeps a file descriptor open
 
 
 def path_of(source: Source) -> pathlib.Path | None:
@@ -78,6 +79,13 @@ def _read_external(tensor: onnx.TensorProto, path: pathlib.Path | None) -> np.nd
         raise JaxqError(f"its external data {quoted(location)} lies outside the model's folder")
     if not data.is_file():
         raise JaxqError(f"its external data {quoted(location)} is missing")
+    dtype, offset = dtype_of(tensor.data_type), int(entries.get("offset", 0))
+    size = math.prod(tensor.dims) * dtype.itemsize
+    fits = (
+        int(entries.get("length", data.stat().st_size - offset)) == size and 0 <= offset <= data.stat().st_size - size
+    )
+    if fits and size >= _LEAST_MAPPED and dtype.kind in "iuf":  # read only as far as it is used, as for one shard
+        return np.memmap(data, dtype.newbyteorder("<"), "r", offset, tuple(tensor.dims))
     resolved = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, data_location=tensor.data_location)
     for key, value in (entries | {"location": data.name}).items():
         resolved.external_data.add(key=key, value=value)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import onnx
 
 from jaxq.errors import JaxqError
-from jaxq.importer.graph import Graph, Node, quoted
+from jaxq.importer.graph import Graph, Node, printable, quoted
 
 QONNX = "qonnx.custom_op.general"
 MICROSOFT = "com.microsoft"
@@ -131,19 +131,24 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
+def unsupported_operators(graph: Graph) -> dict[str, Node]:
+    """Each by name, with the first node that has it."""
+    unsupported: dict[str, Node] = {}
+    for node in graph.walk():
+        if find(node) is None:
+            name = printable(f"{node.domain}::{node.op_type}".removeprefix("::"))
+            at_opset = f" at opset {node.opset}" * is_registered(node.domain, node.op_type)
+            unsupported.setdefault(name + at_opset, node)
+    return unsupported
+
+
 def check_operators(graph: Graph) -> None:
     """Refuses a graph with operators, attributes or inputs that nothing implements."""
     newest = onnx.defs.onnx_opset_version()
-    unsupported: dict[str, Node] = {}
     for node in graph.walk():
         if node.domain == "" and not 1 <= node.opset <= newest:
             raise JaxqError(f"the model uses opset {node.opset}, but the installed onnx defines 1 to {newest}")
-        if find(node) is None:
-            name = quoted(f"{node.domain}::{node.op_type}".removeprefix("::"))[1:-1]
-            unsupported.setdefault(
-                f"{name} at opset {node.opset}" if is_registered(node.domain, node.op_type) else name, node
-            )
-    if unsupported:
+    if unsupported := unsupported_operators(graph):
         listed = ", ".join(f"{name} ({node})" for name, node in sorted(unsupported.items()))
         raise JaxqError(f"unsupported operators: {listed}. Add your own with jaxq.register_op")
     for node in graph.walk():

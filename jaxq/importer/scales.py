@@ -1,6 +1,6 @@
 """Which uses of a file's constants are scales, and which of those must move together when they are learned."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +15,7 @@ def is_scale(use: Use) -> bool:
     return use.operator.codes and use.parameter.endswith("scale")
 
 
-def rescaling(flow: Flow, product: Node, constants: Mapping[str, np.ndarray]) -> Use | None:
+def rescaling(flow: Flow, product: Node, constants: Container[str]) -> Use | None:
     """The weight scale of a MatMulInteger or ConvInteger, which stands in a later Mul."""
 
     def after(node: Node, op_type: str) -> list[Use]:

@@ -86,6 +86,8 @@ def known(name: str, x: Any) -> np.ndarray:
 
 def check_size(shape: Iterable[int]) -> int:
     shape = list(shape)
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return math.prod(shape)
     if any(size < 0 for size in shape):
         raise JaxqError(f"the shape {shape} has a negative size")
     if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
@@ -93,9 +95,19 @@ def check_size(shape: Iterable[int]) -> int:
     return math.prod(shape)
 
 
+def sizes(value: Any) -> np.ndarray:
+    """Sizes as a static tensor. Under `jax.export` some may be symbols, which NumPy then holds as objects."""
+    array = np.array(value, object)
+    return array if any(map(jax.export.is_symbolic_dim, array.flat)) else array.astype(np.int64)
+
+
+def is_symbolic(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == object
+
+
 def sized_for(shape: Iterable[int], x: Array) -> Array:
     """`x`, made dynamic if a result of this shape is too large to be static."""
-    if check_size(shape) > MAX_STATIC_ELEMENTS and is_static(x):
+    if (jax.export.is_symbolic_dim(size := check_size(shape)) or size > MAX_STATIC_ELEMENTS) and is_static(x):
         return jnp.asarray(arguments.as_array("a constant", x))
     return x
 

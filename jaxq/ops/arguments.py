@@ -67,7 +67,8 @@ def require(name: str, x: Array, test: Callable[[np.ndarray], Any], expected: st
     """Returns `x` as floats, and refuses it if it is concrete and an element fails `test`."""
     x = as_float(name, x)
     if not is_traced(x):
-        values = np.asarray(x, np.float64)
+        whole = getattr(x, "is_fully_addressable", True)  # else each process checks its own part
+        values = np.asarray(x if whole else [shard.data for shard in x.addressable_shards], np.float64)
         if not (valid := np.asarray(test(values))).all():
             raise JaxqError(f"{name} must be {expected}, but holds {values[~valid][0]:g}")
     return x

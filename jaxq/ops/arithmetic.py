@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxq.ops.arguments import Array
+from jaxq.ops.arguments import Array, is_float
 from jaxq.ops.kernel import kernel
 
 
@@ -27,10 +28,20 @@ def align(*arrays: Array) -> list[Array]:
 
 
 def round_to(x: Array, dtype: Any) -> Array:
-    """Rounds to the precision of `dtype`. XLA may drop a bare pair of casts."""
-    if np.dtype(dtype).itemsize >= x.dtype.itemsize:
-        return x
-    return with_gradient_of(lax.optimization_barrier(x.astype(dtype)).astype(x.dtype), x)
+    """Rounds to the precision of `dtype`, and keeps the type."""
+    return x if np.dtype(dtype).itemsize >= x.dtype.itemsize else with_gradient_of(cast(x, dtype).astype(x.dtype), x)
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """A cast that rounds. XLA drops a bare one if the next operation widens again, and a barrier would end its loop."""
+    y = x.astype(dtype)
+    return with_gradient_of(through_bits(y), y) if y.dtype.itemsize == 2 and is_float(dtype) else y
+
+
+@kernel
+def through_bits(x: Array) -> Array:
+    bits = bits_of(x)
+    return lax.bitcast_convert_type(jnp.where(_never(bits), 0, bits), x.dtype)
 
 
 def perturbed(tangent: Array) -> bool:
@@ -65,13 +76,46 @@ def in_own_loop(x: Array) -> Array:
 @jax.custom_jvp
 @kernel
 def divide(x: Array, y: Array) -> Array:
-    """The correctly rounded quotient.
+    """The correctly rounded quotient. Subnormal operands and results count as zero."""
+    y = jnp.asarray(y, x.dtype)
+    if x.dtype != np.float32:
+        return _ieee_quotient(x, y)
+    return lax.platform_dependent(x, y, cpu=_ieee_quotient, default=corrected_quotient)
+
+
+def corrected_quotient(x: Array, y: Array, estimate: Callable[[Array, Array], Array] = lax.div) -> Array:
+    """For devices whose float32 division is approximate, as a GPU's is by 2 ulp. `estimate` may be 60 ulp off.
+
+    The significands are divided, and their remainder is computed in integers. Its high bits overflow, but are zero.
+    """
+    x, y = align(x, y)
+    (x_field, top), (y_field, bottom) = ((b >> 23 & 255, b & 0x7FFFFF | 0x800000) for b in map(bits_of, (x, y)))
+    smaller = (top < bottom).astype(np.int32)
+    top, divisor = top << smaller, jnp.broadcast_to(bottom, smaller.shape).astype(np.float32)
+    significand = (estimate(top.astype(np.float32), divisor) * 2.0**23).astype(np.int32)
+    remainder = (top << 23) - significand * bottom
+    step = jnp.rint(remainder.astype(np.float32) / divisor).astype(np.int32)
+    twice = 2 * (remainder - step * bottom)  # a quotient is never a tie
+    significand += step + (twice > bottom).astype(np.int32) - (twice < -bottom).astype(np.int32)
+    field = x_field - y_field + 127 - smaller
+    bits = jnp.where(field < 1, 0, jnp.where(field > 254, 255 << 23, ((field - 1) << 23) + significand))
+
+    def kind(z: Array, field: Array) -> Array:
+        """±1, unless the number is zero, infinite or NaN."""
+        return jnp.where(field == 255, z, jnp.copysign((field > 0).astype(np.float32), z))
+
+    special = kind(x, x_field) / kind(y, y_field)
+    return jnp.where(abs(special) == 1, special * lax.bitcast_convert_type(bits, np.float32), special)
+
+
+def _ieee_quotient(x: Array, y: Array) -> Array:
+    """The device's own division.
 
     XLA turns division by anything constant or broadcast into multiplication by the reciprocal, and
     regroups chains of divisions. Selects that are never taken make both operands look like arbitrary full
     arrays. The barrier keeps this up when `x` is itself constant.
     """
-    y = lax.optimization_barrier(jnp.asarray(y, x.dtype))
+    y = lax.optimization_barrier(y)
     never = _never(bits_of(x) | bits_of(y))
     # The outer select is the quotient's only reader. With several, XLA would end its loop there.
     return jnp.where(never, 0, jnp.where(never, y, x) / jnp.where(never, x, y))

@@ -9,6 +9,7 @@ from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
 from jaxq.ops.arithmetic import (
     bits_of,
+    cast,
     clip,
     divide,
     exp2,
@@ -101,7 +102,7 @@ def _int_quant(
             return code, rounded
         return jnp.where(bipolar, jnp.where(v >= 0, high, low), code), jnp.where(bipolar, v, rounded)
 
-    return to_grid(snap, masked, x, scale, zero_point, low, high, bipolar, key).astype(arrays[0].dtype)
+    return cast(to_grid(snap, masked, x, scale, zero_point, low, high, bipolar, key), arrays[0].dtype)
 
 
 def bipolar_quant(x: Array, scale: Array, *, clamp: Clamp = "masked") -> jax.Array:
@@ -125,7 +126,7 @@ def _bipolar_quant(*arrays: Array, masked: bool) -> Array:
     positive = (x >= 0) & ((bits >= 0) | (bits == np.iinfo(bits.dtype).min))
     y = jnp.where(positive, scale, -scale)
     passed = jnp.where(abs(x) <= abs(scale), x, 0) if masked else x
-    return with_gradient_of(y, y + passed).astype(arrays[0].dtype)
+    return cast(with_gradient_of(y, y + passed), arrays[0].dtype)
 
 
 def trunc(
@@ -182,4 +183,4 @@ def _trunc(*arrays: Array, signed: bool, narrow: bool, mode: str) -> Array:
         y = multiply(round_whole(code * slope, mode) - zero_point, scale)
     # The code's own change, in the units of x, where it cannot overflow.
     slope, quotient, step = lax.stop_gradient((finite_or_zero(slope), finite_or_zero(quotient), scale))
-    return with_gradient_of(y, y + slope * (x - quotient * scale + zero_point * step)).astype(arrays[0].dtype)
+    return cast(with_gradient_of(y, y + slope * (x - quotient * scale + zero_point * step)), arrays[0].dtype)

@@ -12,7 +12,7 @@ from jaxq.datatypes import FloatType, datatype
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import clip, divide, multiply, round_to, widen, with_gradient_of
+from jaxq.ops.arithmetic import cast, clip, divide, multiply, round_to, widen, with_gradient_of
 from jaxq.ops.grid import Clamp, is_masked
 from jaxq.ops.kernel import kernel
 from jaxq.ops.minifloat import limit, round_float
@@ -143,7 +143,7 @@ def dequantize_linear(
 
 @kernel
 def _dequantize_linear(*arrays: Array, axis: int | None, block_size: int, dtype: Any) -> Array:
-    return along_axis(from_codes, *arrays, axis=axis, block_size=block_size).astype(dtype)
+    return cast(along_axis(from_codes, *arrays, axis=axis, block_size=block_size), dtype)
 
 
 def from_codes(codes: Array, scale: Array, zero_point: Array) -> Array:

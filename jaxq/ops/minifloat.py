@@ -8,7 +8,7 @@ from jax import lax
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import bits_of, clip, power_of_two, widen
+from jaxq.ops.arithmetic import bits_of, cast, clip, power_of_two, widen
 from jaxq.ops.grid import Clamp, is_masked, to_grid
 from jaxq.ops.kernel import kernel
 from jaxq.ops.rounding import mode_of, round_whole
@@ -142,4 +142,4 @@ def _float_quant(*arrays: Array, mode: str, overflow: str, small: bool, masked: 
         return limit(rounded, top, overflow), rounded
 
     y = to_grid(snap, masked, x, scale, jnp.zeros((), x.dtype), -top, top, mantissa_bits, bias, arrays[6])
-    return y.astype(arrays[0].dtype)
+    return cast(y, arrays[0].dtype)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import divide, fence, multiply, nonzero, widen
+from jaxq.ops.arithmetic import cast, divide, fence, multiply, nonzero, widen
 from jaxq.ops.kernel import kernel
 from jaxq.ops.rounding import round_through
 
@@ -39,4 +39,4 @@ def _fake_quantize(*arrays: Array, steps: float) -> Array:
     below, above = x <= jnp.minimum(low, high), x > jnp.maximum(low, high)
     level = round_through(multiply(divide(x - low, nonzero(high - low)), steps))
     y = multiply(divide(level, steps), output_high - output_low) + output_low
-    return jnp.where(below, output_low, jnp.where(above, output_high, y)).astype(arrays[0].dtype)
+    return cast(jnp.where(below, output_low, jnp.where(above, output_high, y)), arrays[0].dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import clip, divide, fence, multiply, with_gradient_of
+from jaxq.ops.arithmetic import cast, clip, divide, fence, multiply, with_gradient_of
 from jaxq.ops.kernel import kernel
 from jaxq.ops.linear import along_axis
 from jaxq.ops.rounding import round_whole
@@ -55,7 +55,7 @@ def _paddle_quantize(x: Array, scale: Array, *, axis: int | None, qmax: float, r
         codes = with_gradient_of(codes, divide(x, scale) * qmax)  # the slope of 1 / scale could overflow
         return codes if round_type else clip(codes, -qmax - 1, qmax)
 
-    return along_axis(quantize, x, scale, axis=axis, block_size=0).astype(x.dtype)
+    return cast(along_axis(quantize, x, scale, axis=axis, block_size=0), x.dtype)
 
 
 def dequantize_linear(
@@ -81,7 +81,7 @@ def _paddle_dequantize(x: Array, scale: Array, *, axis: int | None, qmax: float)
     def dequantize(codes: Array, scale: Array) -> Array:
         return divide(multiply(fence(codes), scale), qmax)
 
-    return along_axis(dequantize, x, scale, axis=axis, block_size=0).astype(x.dtype)
+    return cast(along_axis(dequantize, x, scale, axis=axis, block_size=0), x.dtype)
 
 
 def _read(

@@ -9,8 +9,9 @@ from jax import lax
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import multiply, widen, with_gradient_of
+from jaxq.ops.arithmetic import cast, multiply, widen, with_gradient_of
 from jaxq.ops.kernel import kernel
+from jaxq.ops.sharding import on_auto_axes, partition_of
 
 _MOST_COMPARED = 32  # with more thresholds than this, a binary search is faster
 
@@ -51,12 +52,15 @@ def multi_threshold(
 def _multi_threshold(values: Array, thresholds: Array, *affine: Array, axis: int) -> Array:
     x, out_scale, out_bias = widen(values, *affine)
     thresholds = thresholds.astype(x.dtype)
-    if len(thresholds) == 1:
-        count = _staircase(x, thresholds[0])
-    else:
-        axis += x.ndim - values.ndim
-        count = jax.vmap(_staircase, (axis, 0), axis)(x, thresholds)
-    return (multiply(count, out_scale) + out_bias).astype(values.dtype)
+    axis += x.ndim - values.ndim
+
+    def counted(x: Array, thresholds: Array) -> Array:
+        if len(thresholds) == 1:
+            return _staircase(x, thresholds[0])
+        return jax.vmap(_staircase, (axis, 0), axis)(x, thresholds)
+
+    count = on_auto_axes(counted, lambda _: partition_of(x))(x, thresholds)
+    return cast((multiply(count, out_scale) + out_bias), values.dtype)
 
 
 def _staircase(x: Array, thresholds: Array) -> Array:

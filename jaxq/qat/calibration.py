@@ -1,6 +1,7 @@
 """`calibrate`: ranges from data, in one pass and in constant memory."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,8 @@ from rich.console import Console
 from rich.progress import track
 
 from jaxq.errors import JaxqError
-from jaxq.qat.linen import SUFFIX, QuantizedLinen
+from jaxq.ops.sharding import placed_like
+from jaxq.qat.linen import QuantizedLinen, is_state
 from jaxq.qat.quantizer import quantizers_of
 from jaxq.qat.scheme import SCRATCH, Scheme
 
@@ -85,19 +87,24 @@ def _calibrate_nnx(
         jax.block_until_ready(nnx.state(observer))  # or batches would pile up in the queue
 
     for quantizer, observed in zip(quantizers_of(model).values(), quantizers_of(observer).values()):
-        for name, variable in quantizer.state.items():
-            variable[...] = observed.state[name][...]
+        found = observed.values
+        quantizer.update({name: placed_like(found[name], old) for name, old in quantizer.values.items()})
         quantizer.is_calibrated = bool(np.all(quantizer.values.get("steps", 1)))
 
 
-def _calibrate_linen(model: QuantizedLinen, batches: Iterable[Any], variables: Any, options: Any) -> Any:
+def _calibrate_linen(model: QuantizedLinen, batches: Iterator[Any], variables: Any, options: Any) -> Any:
     @jax.jit
     def observe(variables: Any, batch: Any) -> Any:
         return model.apply(variables, *batch, mutable=True, **options)[1]["params"]
 
-    params = variables["params"]
-    for batch in batches:
+    def only(params: Any, is_kept: Callable[[tuple[str, ...]], bool]) -> Any:
+        flat = traverse_util.flatten_dict(params)
+        return traverse_util.unflatten_dict({p: x for p, x in flat.items() if not is_state(p) or is_kept(p)})
+
+    # State for other formats goes. What was learned for these formats, such as bit widths, stays.
+    first = next(batches)
+    own = jax.eval_shape(observe, {**variables, "params": only(variables["params"], lambda _: False)}, first)
+    params = only(variables["params"], traverse_util.flatten_dict(own).__contains__)
+    for batch in itertools.chain([first], batches):
         params = jax.block_until_ready(observe({**variables, "params": params}, batch))
-    flat = traverse_util.flatten_dict(params)
-    kept = {path: value for path, value in flat.items() if not (path[-1] in SCRATCH and path[-2].endswith(SUFFIX))}
-    return {**variables, "params": traverse_util.unflatten_dict(kept)}
+    return {**variables, "params": only(params, lambda path: not path[-1].endswith(SCRATCH))}

@@ -28,8 +28,7 @@ class LayerQuantizers(nnx.Module):
             quantizer.label = f"the {name} of layer {site.path!r}"
             if isinstance(earlier, LayerQuantizers) and name in earlier.names:
                 old = getattr(earlier, name)
-                for key, value in carried_over(old.scheme, old.values, scheme).items():
-                    quantizer.state[key][...] = value
+                quantizer.update(carried_over(old.scheme, old.values, scheme))
             setattr(self, name, quantizer)
 
     @property
@@ -94,10 +93,10 @@ def sites_of(model: nnx.Module) -> Iterator[tuple[Site, Callable[[Formats], None
         if kind := kind_of(layer):
             operands = layers.kernel_operands(kind, layer, kernel_of(layer)[1])
             site = Site(path, operands, getattr(layer, "bias", None) is not None)
-            yield site, _installer(layer, "promote_dtype", KernelHook, site, _stack_of(layer))
+            yield site, _installer(layer, "promote_dtype", KernelHook, site, layer)
         elif isinstance(layer, nnx.MultiHeadAttention):
             site = Site(path, layers.attention_operands(_unhooked(layer.attention_fn) is nnx.dot_product_attention))
-            yield site, _installer(layer, "attention_fn", AttentionHook, site, _stack_of(layer.query))
+            yield site, _installer(layer, "attention_fn", AttentionHook, site, layer.query)
         elif hasattr(layer, "quantization_sites"):  # an imported graph
             yield from layer.quantization_sites(path)
 
@@ -106,13 +105,15 @@ def _unhooked(function: Any) -> Any:
     return function.wrapped if isinstance(function, KernelHook | AttentionHook) else function
 
 
-def _installer(
-    layer: Any, attribute: str, hook_type: Any, site: Site, stack: tuple[int, ...]
-) -> Callable[[Formats], None]:
+def _installer(layer: Any, attribute: str, hook_type: Any, site: Site, weighted: Any) -> Callable[[Formats], None]:
+    """The state is stacked and sharded as the kernel of the layer `weighted` is."""
+
     def install(formats: Formats) -> None:
         earlier = getattr(layer, attribute)
-        hook = hook_type(site, formats, stack, earlier)
+        hook = hook_type(site, formats, _stack_of(weighted), earlier)
         hook.wrapped = _unhooked(earlier)
+        for quantizer in hook.quantizers.values():
+            quantizer.shard_like(kernel_of(weighted)[0], per_channel=quantizer.scheme.is_weight)
         for field, value in products.settings(kind_of(layer), layer).items():
             setattr(layer, field, value)
         setattr(layer, attribute, nnx.data(hook) if hook.names else hook.wrapped)

@@ -29,6 +29,11 @@ _KINDS = {"Dense": "Linear", "DenseGeneral": "LinearGeneral"} | {
 _LEAST_REPORTED = 256  # elements in a float parameter that is worth a warning
 
 
+def is_state(path: tuple[str, ...]) -> bool:
+    """Whether a path in "params" is a quantizer's."""
+    return len(path) > 1 and path[-2].endswith(SUFFIX)
+
+
 def warn_of_float(shapes: Mapping[str, tuple[int, ...]]) -> None:
     large = [path for path, s in shapes.items() if sum(n > 1 for n in s) > 1 and math.prod(s) >= _LEAST_REPORTED]
     if large:
@@ -126,16 +131,19 @@ class QuantizedLinen(linen.Module):
         scheme = self.calibration(scheme) if self.calibration else scheme
         initial = scheme.initial(bool(self.calibration))
         stored: Mapping[str, Array] = layer.get_variable("params", key, {})
-        if not writable and initial.keys() - stored.keys():
+        if not writable:
+            scheme.check_stored(label, stored)
+        if not writable and set(map(scheme.stored_name, initial)) - stored.keys():
             raise JaxqError(f"{label} has no state in these variables: get them from jaxq.calibrate or from init")
-        state = {part: jnp.asarray(stored.get(part, value)) for part, value in initial.items()}
+        state = {part: jnp.asarray(stored.get(scheme.stored_name(part), value)) for part, value in initial.items()}
         if not writable and scheme.has_range and not is_traced(state["steps"]):
             check_steps(label, state["steps"])
         # The dummy input that `init` often gets says nothing about ranges.
         observed = writable and (self.calibration or is_traced(x) or x.min() < x.max())
         result = scheme(state, x, "calibrate" if self.calibration else "train" if observed else "eval", least)
         if writable and initial:
-            layer.put_variable("params", key, state | result.updates)
+            state |= result.updates
+            layer.put_variable("params", key, {scheme.stored_name(part): value for part, value in state.items()})
         return Result(x, None, {}) if writable and not self.calibration else result
 
 

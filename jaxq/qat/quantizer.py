@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
+from jax import lax
 
 from jaxq.errors import JaxqError
+from jaxq.ops import sharding
 from jaxq.ops.arguments import Array, is_traced
 from jaxq.qat.scheme import PARAMETERS, Mode, Result, State, scheme_for
 from jaxq.qat.spec import Spec, spec_of
+
+_SHARDING_METADATA = ("out_sharding", "sharding_rules", "mesh")
 
 
 class Range(nnx.BatchStat):
@@ -54,26 +57,52 @@ class Quantizer(nnx.Module):
         self.stack = stack
         self.size = int(np.prod((*stack, *shape))) if weight and shape is not None else None
         self.label = "a Quantizer"
-        self.tag = ""  # marks the output in a jaxpr
         self.mode: Mode = "train"
         self.has_seen_data = False  # as far as is known outside jit
         self.is_calibrated = False
         self.state: dict[str, nnx.Variable[Array]] = nnx.data({})
         self.add_state()
 
+    def shard_like(self, kernel: nnx.Variable[Array], per_channel: bool) -> None:
+        """Puts the state on the kernel's devices. With `per_channel`, it is split along the kernel's axes."""
+        for variable in self.state.values():
+            shared = variable.ndim if per_channel and variable.ndim == kernel.ndim else len(self.stack)
+            axes = [
+                axis if axis < shared and n == kernel.shape[axis] else None for axis, n in enumerate(variable.shape)
+            ]
+            metadata = {key: value for key, value in kernel.get_metadata().items() if key in _SHARDING_METADATA}
+            if names := metadata.get("out_sharding"):
+                variable.set_metadata(**metadata | {"out_sharding": sharding.pick(getattr(names, "spec", names), axes)})
+            variable.set_value(sharding.placed_like(variable.get_value(), kernel.get_value(), axes))
+            if names and is_traced(kernel.get_value()) and jax.sharding.get_abstract_mesh().auto_axes:
+                spec = nnx.get_partition_spec(variable).get_value()
+                variable.set_value(lax.with_sharding_constraint(variable.get_value(), spec))
+
     def add_state(self, calibrating: bool = False) -> None:
         for name, value in self.scheme.initial(calibrating).items():
-            if name not in self.state:
+            if name not in self.parts:
                 stacked = jnp.asarray(np.broadcast_to(value, (*self.stack, *value.shape)))
-                self.state[name] = (nnx.Param if name in PARAMETERS else Range)(stacked)
+                self.state[self.scheme.stored_name(name)] = (nnx.Param if name in PARAMETERS else Range)(stacked)
 
     @property
     def spec(self) -> Spec:
         return self.scheme.spec
 
     @property
+    def parts(self) -> dict[str, nnx.Variable[Array]]:
+        """The state, by names without the format."""
+        self.scheme.check_stored(self.label, self.state)
+        prefix = self.scheme.stored_name("")
+        return {name.removeprefix(prefix): variable for name, variable in self.state.items()}
+
+    @property
     def values(self) -> State:
-        return {name: variable[...] for name, variable in self.state.items()}
+        return {name: variable.get_value() for name, variable in self.parts.items()}
+
+    def update(self, values: State) -> None:
+        parts = self.parts
+        for name, value in values.items():
+            parts[name].set_value(value)
 
     @property
     def bits(self) -> Array:
@@ -111,16 +140,18 @@ class Quantizer(nnx.Module):
             return
         # Under jit the state may have been restored since `eval()`, so that only the running program can tell.
         check, steps = functools.partial(check_steps, self.label), self.values["steps"]
-        jax.debug.callback(check, steps) if is_traced(steps) else check(steps)
+        if not is_traced(steps):
+            return check(steps)
+        # A callback would stall an accelerator at each layer. There the result is NaN.
+        lax.platform_dependent(steps, cpu=lambda steps: jax.debug.callback(check, steps), default=lambda _: None)
 
     def apply(self, x: Array, least: Array | None = None) -> Result:
         """The quantized values with their scale, which is at least `least`."""
-        if self.stack and any(self.state[name].shape != v.shape for name, v in self.scheme.initial().items()):
+        if self.stack and any(self.parts[name].shape != v.shape for name, v in self.scheme.initial().items()):
             raise JaxqError(f"{self.label} is stacked, so it must be called under nnx.scan or nnx.vmap")
         result = self.scheme(self.values, jnp.asarray(x), self.mode if self.is_observing else "eval", least)
-        for name, value in result.updates.items():
-            self.state[name][...] = value
-        return result._replace(values=checkpoint_name(result.values, self.tag)) if self.tag else result
+        self.update(result.updates)
+        return result
 
     def __call__(self, x: Array) -> jax.Array:
         return self.checked(x).values

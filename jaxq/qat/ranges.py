@@ -1,10 +1,9 @@
 """Fitting a clipping range to data, which comes as weighted values with a row for each scale."""
 
-import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -24,19 +23,32 @@ class Data(NamedTuple):
     high: Array
 
 
-def extremes(rows: Array) -> Bounds:
-    finite = finite_or_zero(rows)
-    return finite.min(1, initial=0, keepdims=True), finite.max(1, initial=0, keepdims=True)
+class Rows(NamedTuple):
+    """A tensor with its last `shared` axes standing for one row. Reshaping it would gather it, if it is sharded."""
+
+    x: Array
+    shared: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        kept = self.x.ndim - self.shared
+        return math.prod(self.x.shape[:kept]), math.prod(self.x.shape[kept:])
 
 
-def sample(rows: Array) -> Data:
+def extremes(rows: Rows) -> Bounds:
+    finite, axes = finite_or_zero(rows.x), range(-rows.shared, 0)
+    return finite.min(axes, initial=0).reshape(-1, 1), finite.max(axes, initial=0).reshape(-1, 1)
+
+
+def sample(rows: Rows) -> Data:
     """Some of each row's values, and its two extremes, which a sample would miss."""
     (low, high), size = extremes(rows), rows.shape[1]
     if size <= _SAMPLES:
-        return Data(finite_or_zero(rows), np.ones((1, size), np.float32), low, high)
-    picked = finite_or_zero(rows[:, np.sort(np.random.default_rng(0).integers(size, size=_SAMPLES))])
+        return Data(finite_or_zero(rows.x).reshape(rows.shape), np.ones((1, size), np.float32), low, high)
+    places = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLES))
+    picked = finite_or_zero(rows.x[..., *np.unravel_index(places, rows.x.shape[-rows.shared :])])
     counts = np.array([[1, 1] + [size / _SAMPLES] * _SAMPLES], np.float32)
-    return Data(jnp.concatenate([low, high, picked], 1), counts, low, high)
+    return Data(jnp.concatenate([low, high, picked.reshape(-1, _SAMPLES)], 1), counts, low, high)
 
 
 def empty_histogram(rows: int) -> np.ndarray:
@@ -44,11 +56,12 @@ def empty_histogram(rows: int) -> np.ndarray:
     return np.zeros((rows, 2**16 if rows == 1 else 2**13), np.float32)
 
 
-def count(histogram: Array, rows: Array) -> Array:
+def count(histogram: Array, rows: Rows) -> Array:
     shift = 33 - histogram.shape[1].bit_length()
-    bins = bits_of(finite_or_zero(rows)).astype(np.uint32) >> shift
+    bins = (bits_of(finite_or_zero(rows.x)).astype(np.uint32) >> shift).astype(np.int32)
+    row = jnp.arange(len(histogram)).reshape(rows.x.shape[: rows.x.ndim - rows.shared] + (1,) * rows.shared)
     # Counting in integers, because float32 stops at 2 ** 24.
-    return histogram + jax.vmap(functools.partial(jnp.bincount, length=histogram.shape[1]))(bins.astype(np.int32))
+    return histogram + jnp.zeros(histogram.shape, np.int32).at[row, bins].add(1).astype(np.float32)
 
 
 def from_histogram(histogram: Array, low: Array, high: Array) -> Data:

@@ -7,6 +7,8 @@ current values, so that it suits whatever is loaded or learned later. An activat
 import dataclasses
 import functools
 import math
+import re
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -21,6 +23,7 @@ from jaxq.ops.arithmetic import binade, clip, divide, fence, with_gradient_of
 from jaxq.ops.integer import int_range
 from jaxq.ops.minifloat import round_mantissa
 from jaxq.ops.rounding import round_through
+from jaxq.ops.sharding import on_auto_axes, partition_of
 from jaxq.qat import ranges
 from jaxq.qat.ranges import Bounds
 from jaxq.qat.spec import Grid, Spec
@@ -84,6 +87,23 @@ class Scheme:
     def _shape(self) -> tuple[int, ...]:
         return self.channels if self.granularity == "channel" else ()
 
+    def stored_name(self, part: str) -> str:
+        """What a part of the state is called in a checkpoint. It names the format, so that no other can misread it."""
+        grid, spec = self.grid, self.spec
+        kind = {None: "auto", True: "int", False: "uint"}[grid.signed]
+        words = re.findall(r"\w+", grid.minifloat.name.lower()) if grid.minifloat else [f"{kind}{grid.bits}"]
+        options = {"narrow": grid.narrow, "zp": spec.zero_point, "pow2": spec.power_of_two, "bits": spec.learn_bits}
+        options |= {"avg": spec.scaling == "moving_average", "channel": self.granularity == "channel"}
+        return "_".join([*words, *(word for word, used in options.items() if used), part])
+
+    def check_stored(self, label: str, stored: Iterable[str]) -> None:
+        own = set(map(self.stored_name, self.initial(calibrating=True)))
+        if foreign := sorted(set(stored) - own):
+            raise JaxqError(
+                f"{label} got the state {foreign[0]!r}, which is for another format than {self.stored_name('')[:-1]}: "
+                "restore into a model with the checkpoint's formats, then change them with jaxq.quantize"
+            )
+
     def initial(self, calibrating: bool = False) -> dict[str, np.ndarray]:
         learned = self.spec.scaling == "learned" and not self.grid.step
         shapes = {"log_gain": self._shape} if learned else {}
@@ -115,7 +135,10 @@ class Scheme:
 
     def _apply(self, state: State, x: Array, mode: Mode) -> Result:
         fixed = lax.stop_gradient(x).astype(np.float32)
-        updates = {} if mode == "eval" else self._observe(lax.stop_gradient(state), fixed, mode)
+        updates: State = {}
+        if mode != "eval" and (self.has_range or "fitted" in state):
+            observe = on_auto_axes(self._observe, lambda updates: {name: partition_of(state[name]) for name in updates})
+            updates = observe(lax.stop_gradient(state), fixed)
         state = state | updates
         if mode == "calibrate" and not self.is_weight:
             return Result(x, None, updates)  # later layers should see unquantized values
@@ -163,7 +186,10 @@ class Scheme:
         if grid.step:
             scale = jnp.float32(grid.step)
         elif spec.is_mx:  # the specification's rule: the largest element's exponent becomes the format's highest
-            scale = jnp.maximum(binade(high) / binade(jnp.float32(last)), jnp.finfo(np.float32).tiny)
+            scale = jnp.maximum(
+                binade(high) * 2.0 ** (1 - math.frexp(grid.minifloat.max if grid.minifloat else 127)[1]),
+                jnp.finfo(np.float32).tiny,
+            )
         else:
             reach, steps = (high - low, last - first) if spec.zero_point else (jnp.maximum(-low * signed, high), last)
             scale = jnp.maximum(divide(reach, jnp.asarray(steps, np.float32)), _LEAST_SCALE)
@@ -202,14 +228,12 @@ class Scheme:
         bounds = self._current_range(lax.stop_gradient(blocks).astype(np.float32), (axis + 1,))
         return lax.slice_in_dim(self._quantize(state, blocks, bounds)[0].reshape(padded.shape), 0, size, axis=axis)
 
-    def _observe(self, state: State, x: Array, mode: Mode) -> State:
+    def _observe(self, state: State, x: Array) -> State:
         """What `x` changes in the state."""
         shared = self._shared_axes(x.ndim)
 
-        def rows() -> Array:
-            return x.transpose(*(a for a in range(x.ndim) if a not in shared), *shared).reshape(
-                math.prod(self._shape), -1
-            )
+        def rows() -> ranges.Rows:
+            return ranges.Rows(x.transpose(*(a for a in range(x.ndim) if a not in shared), *shared), len(shared))
 
         if "fitted" in state:
             return lax.cond(
@@ -217,8 +241,6 @@ class Scheme:
                 lambda: {k: state[k] for k in ("log_gain", "fitted")},
                 lambda: self._fit_gain(state, x, rows()),
             )
-        if not self.has_range:
-            return {}
         if "histogram" in state:
             low, high = ranges.extremes(rows())
             extremes = jnp.stack([jnp.minimum(state["extremes"][0], low), jnp.maximum(state["extremes"][1], high)])
@@ -253,7 +275,7 @@ class Scheme:
             low, high = ranges.least_error(data, lambda values, bounds: self._quantize(plain, values, bounds)[0])
         return low.reshape(self._shape), high.reshape(self._shape)
 
-    def _fit_gain(self, state: State, x: Array, rows: Array) -> State:
+    def _fit_gain(self, state: State, x: Array, rows: ranges.Rows) -> State:
         """The gain that turns a weight's current range into the fitted one."""
         plain = {name: state[name] for name in ("bit_shift",) if name in state}
         fitted, current = self._fit(state, ranges.sample(rows)), self._current_range(x, self._shared_axes(x.ndim))

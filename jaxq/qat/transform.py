@@ -29,7 +29,7 @@ def quantize(
 
     >>> model = quantize(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), weights=4, activations="e4m3fn")
     >>> sorted("/".join(path) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param)))
-    ['bias', 'kernel', 'promote_dtype/input/state/log_gain', 'promote_dtype/weight/state/log_gain']
+    ['bias', 'kernel', 'promote_dtype/input/state/e4m3fn_log_gain', 'promote_dtype/weight/state/int4_channel_log_gain']
     """
     policy = Policy(weights, activations, bias, rules)
     if isinstance(model, linen.Module):

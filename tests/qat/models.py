@@ -15,6 +15,21 @@ class MLP(nnx.Module):
         return self.head(nnx.relu(self.hidden(x)))
 
 
+class Mixed(nnx.Module):
+    """A layer for each kind of product."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.conv, self.norm = nnx.Conv(8, 16, (3, 3), 2, use_bias=False, rngs=rngs), nnx.BatchNorm(16, rngs=rngs)
+        self.depthwise = nnx.Conv(16, 16, (3, 3), feature_group_count=16, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 16, decode=False, keep_rngs=False, rngs=rngs)
+        self.hidden, self.head = nnx.Linear(16, 64, rngs=rngs), nnx.Linear(64, 4, rngs=rngs)
+
+    def __call__(self, x):
+        x = self.depthwise(nnx.relu(self.norm(self.conv(x)))).reshape(x.shape[0], -1, 16)
+        return self.head(nnx.relu(self.hidden(x + self.attention(x))).mean(1))
+
+
 class Stack(nnx.Module):
     """Three layers under scan and remat."""
 

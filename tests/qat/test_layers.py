@@ -97,7 +97,7 @@ def test_attention_quantizes_all_four_operands():
 def test_stacked_layers_have_ranges_of_their_own():
     model = jaxq.quantize(Stack(), 4, 4)
     jaxq.calibrate(model, [normal(8, 16) / 50])
-    highs = model.layers.promote_dtype.input.state["high"][...]
+    highs = model.layers.promote_dtype.input.parts["high"][...]
     assert highs.shape == (3,) and highs[0] < highs[1] < highs[2]
     assert nnx.vmap(lambda layer: layer(normal(8, 16)))(model.layers).shape == (3, 8, 16)
 

@@ -103,7 +103,7 @@ def test_calibration_methods_over_many_batches():
     x = np.random.default_rng(0).laplace(size=(20, 5000, 1)).astype(np.float32)
 
     def high(**options):
-        return float(calibrated(4, *x, **options).state["high"][...])
+        return float(calibrated(4, *x, **options).parts["high"][...])
 
     assert high(method="minmax") == x.max()
     assert high(percentile=99) == pytest.approx(np.percentile(x, 99), rel=0.01)
@@ -114,8 +114,8 @@ def test_calibration_methods_over_many_batches():
 def test_calibration_per_channel():
     x = X * np.arange(1, 17, dtype=np.float32)
     quantizer = calibrated(Spec(8, granularity="channel", method="minmax"), x[:100], x[100:])
-    assert_same(quantizer.state["high"][...], x.max(0))
-    assert set(quantizer.state) == {"low", "high", "steps", "log_gain"}
+    assert_same(quantizer.parts["high"][...], x.max(0))
+    assert set(quantizer.parts) == {"low", "high", "steps", "log_gain"}
 
 
 def test_calibration_fits_weights_and_touches_nothing_else():
@@ -138,7 +138,7 @@ def test_a_moving_average_follows_its_data():
     quantizer = Quantizer(Spec(8, scaling="moving_average", method="minmax", momentum=0.5))
     for top in (1.0, 3.0, 4.0, 0.0):
         quantizer(jnp.array([0, top]))
-    assert quantizer.state["high"][...] == 3
+    assert quantizer.parts["high"][...] == 3
 
 
 def test_eval_mode_changes_no_state_and_needs_ranges():

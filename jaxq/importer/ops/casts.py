@@ -12,8 +12,9 @@ from jaxq.errors import JaxqError
 from jaxq.importer.interpreter import Context
 from jaxq.importer.registry import op
 from jaxq.importer.values import Codes, dtype_of, is_static, plain, xp
+from jaxq.ops import arithmetic
 from jaxq.ops.arguments import Array, choice, is_float
-from jaxq.ops.arithmetic import binade, round_to, widen
+from jaxq.ops.arithmetic import binade, widen
 from jaxq.ops.linear import CODE_TYPES, to_codes
 
 
@@ -44,7 +45,7 @@ def _convert(x: Any, dtype: np.dtype[Any], saturate: int, round_mode: str, conte
             x = xp(x).where((x > low - 1) & (x < low + 2**bits), x, 0)
         return ((x.astype(np.int32) - low) % 2**bits + low).astype(dtype)
     if is_float(x.dtype) and is_float(dtype) and not is_static(x) and dtype.itemsize == 2:
-        x = round_to(x, dtype)
+        return arithmetic.cast(x, dtype)
     return context.cast(x, dtype)
 
 

@@ -67,7 +67,7 @@ for _table, _build in ((_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variad
 
 @op("Mul", numpy=True)
 def mul(a: Array, b: Array) -> Array:
-    return arithmetic.multiply(a, b) if is_float(a.dtype) and xp(a, b) is jnp else a * b
+    return arithmetic.multiply(a, b) if xp(a, b) is jnp and is_float(a.dtype) else a * b
 
 
 @op("Div", numpy=True)

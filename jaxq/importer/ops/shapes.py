@@ -11,7 +11,7 @@ from jaxq import ops
 from jaxq.errors import JaxqError
 from jaxq.importer.interpreter import Context
 from jaxq.importer.registry import op
-from jaxq.importer.values import MAX_STATIC_ELEMENTS, check_size, device_type, dtype_of, known, sized_for, xp
+from jaxq.importer.values import MAX_STATIC_ELEMENTS, check_size, device_type, dtype_of, known, sized_for, sizes, xp
 from jaxq.ops.arguments import Array, axis_of, choice
 
 rearranges = functools.partial(op, numpy=True, moves=("data",))
@@ -29,12 +29,12 @@ def identity(data: Any) -> Any:
 
 @op("Shape", numpy=True, codes=True)
 def shape_(data: Any, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(data.shape[start:end], np.int64)
+    return sizes(data.shape[start:end])
 
 
 @op("Size", numpy=True, codes=True)
 def size(data: Any) -> Array:
-    return np.array(math.prod(data.shape), np.int64)
+    return sizes(math.prod(data.shape))
 
 
 @op("ConstantOfShape", static=("shape",), numpy=True)
@@ -90,7 +90,7 @@ def transpose(data: Array, *, perm: list[int] | None = None) -> Array:
 @rearranges("Expand", static=("shape",))
 def expand(data: Array, shape: list[int]) -> Array:
     check_size(shape)
-    full = np.broadcast_shapes(data.shape, tuple(shape))
+    full = jnp.broadcast_shapes(data.shape, tuple(shape))
     data = sized_for(full, data)
     return xp(data).broadcast_to(data, full)
 
@@ -143,7 +143,8 @@ def slice_(
 def pad(
     data: Array, pads: list[int], value: Any = None, axes: list[int] | None = None, *, mode: str = "constant"
 ) -> Array:
-    check_size([data.size, max(pads, default=0) // max(*data.shape, 1) if max(pads, default=0) > 0 else 1])
+    longest = max((n for n in data.shape if isinstance(n, int)), default=1)
+    check_size([data.size, max(max(pads, default=0) // max(longest, 1), 1)])
     return ops.pad(data, pads, mode, 0 if value is None or np.size(value) == 0 else value, axes)
 
 

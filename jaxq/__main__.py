@@ -1,0 +1,5 @@
+import sys
+
+from jaxq.cli import main
+
+sys.exit(main())

@@ -1,0 +1,85 @@
+"""The figures of a summary. They need the `plot` extra."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.importer.graph import printable
+from jaxq.inspection.grids import BINS, span
+from jaxq.inspection.layers import Layer, Tensor
+
+try:
+    from matplotlib import pyplot
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("plots need matplotlib: pip install 'jaxq[plot]'", name=error.name) from None
+
+_MOST_PANELS = 120
+_MOST_LINES = 33  # codes that are drawn one by one
+_COLOURS = {"input": "tab:orange", "weight": "tab:blue"}
+
+
+def distributions(layers: Sequence[Layer], pattern: str) -> Any:
+    chosen = [layer for layer in layers if re.fullmatch(pattern, layer.name, re.DOTALL)]
+    panels = [(layer.name, side, t) for layer in chosen for side, t in layer.tensors.items() if t.totals]
+    if not 0 < len(panels) <= _MOST_PANELS:
+        raise JaxqError(f"layers={pattern!r} picks {len(panels)} quantized tensors; a figure takes 1 to {_MOST_PANELS}")
+    columns = min(len(panels), 2 if len(panels) <= 8 else 4)
+    rows = -(-len(panels) // columns)
+    figure, axes = pyplot.subplots(
+        rows, columns, figsize=(4 * columns, 1.9 * rows + 0.4), squeeze=False, layout="constrained"
+    )
+    for plot, (name, side, tensor) in zip(axes.flat, panels):
+        _distribution(plot, tensor, _COLOURS[side])
+        role = "weight" if tensor.source.label else "input"
+        plot.set_title(f"{_short(name)}\n{role}, {tensor.record()['dtype']}", fontsize=9, parse_math=False)
+    for unused in axes.flat[len(panels) :]:
+        unused.remove()
+    figure.supxlabel("Place on the grid before rounding, counted in codes. The red margins are clipped.", fontsize=9)
+    return figure
+
+
+def _distribution(plot: Any, tensor: Tensor, colour: str) -> None:
+    assert tensor.grid is not None
+    low, high, counts = float(tensor.grid.low), float(tensor.grid.high), tensor.totals["histogram"]
+    (start, end), step = span(low, high), 2 if tensor.grid.name == "BIPOLAR" else 1
+    plot.stairs(counts / counts.sum(), np.linspace(start, end, BINS + 1), fill=True, color=colour)
+    plot.vlines(
+        np.arange(low, high + 1, step) if high - low < _MOST_LINES else [low, high],
+        *(0, 1),
+        transform=plot.get_xaxis_transform(),
+        colors="0.3",
+        linewidth=0.4,
+    )
+    for margin in ((start, low - step / 2), (high + step / 2, end)):
+        plot.axvspan(*margin, color="tab:red", alpha=0.12, linewidth=0)
+    plot.set(xlim=(start, end), yscale="log")
+    plot.locator_params(axis="x", integer=True)
+    plot.tick_params(labelsize=8)
+    plot.minorticks_off()
+
+
+def errors(records: Sequence[dict[str, Any]]) -> Any:
+    rows = [row for row in records if any(row[f"{side}_snr_db"] is not None for side in _COLOURS)]
+    if not rows:
+        raise JaxqError("no layer has a measured error: pass data to summary, for a model that rounds something")
+    figure, (noise, clipping) = pyplot.subplots(
+        1, 2, figsize=(9, 1.2 + 0.32 * len(rows)), sharey=True, layout="constrained"
+    )
+    for shift, (side, colour) in zip((-0.2, 0.2), _COLOURS.items()):
+        places = np.arange(len(rows)) + shift
+        snr, clipped = (np.array([row[f"{side}_{key}"] for row in rows], float) for key in ("snr_db", "clipped"))
+        bars = noise.barh(places, np.nan_to_num(snr, posinf=0, neginf=0), 0.4, color=colour, label=side)
+        noise.bar_label(bars, ["exact" if value == np.inf else "" for value in snr], padding=2, fontsize=7)
+        clipping.barh(places, 100 * np.nan_to_num(clipped), 0.4, color=colour)
+    noise.set_yticks(range(len(rows)), [_short(row["layer"]) for row in rows], fontsize=8, parse_math=False)
+    noise.set(xlabel="Signal to noise, dB (more is better)", ylim=(len(rows) - 0.5, -0.5))
+    clipping.set(xlabel="Clipped, %", xlim=(0, None))
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def _short(name: str) -> str:
+    return text if len(text := printable(name)) <= 44 else f"…{text[-43:]}"

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+import jaxq
+from jaxq.importer import registry
+from tests.graphs import QONNX, normal, parse
+from tests.support import corpus, read_case
+
+
+@pytest.mark.parametrize(("name", "reference"), [("zoo_tfc_2w2a", "qonnx"), ("ort_qoperator_cnn", "onnxruntime")])
+def test_real_files_agree(name, reference):
+    result = jaxq.compare(corpus(name) / "model.onnx", read_case(max(corpus(name).glob("io*.npz")))[0])
+    assert (result.verdict, result.reference, result.node) == ("agree", reference, None)
+    assert result.compared >= 10 and result.output_error < 1e-5
+
+
+@pytest.fixture
+def replace(monkeypatch):
+    """Gives jaxq another implementation of an operator, for one test."""
+
+    def install(op_type, function):
+        monkeypatch.setitem(registry._OPERATORS, ("", op_type), {1: registry.Operator(function)})
+        registry.replacements.append(op_type)
+
+    yield install
+    registry.replacements.append("")
+
+
+GRAPH = """(float[N] x) => (float[N] y) {
+    a = Abs(x)  q = QuantizeLinear(a, one)  d = DequantizeLinear(q, one)  n = Neg(d)  y = Exp(n) }"""
+TIES = np.float32([0.5, 1.2, 2.5, 3.0])
+
+
+def test_a_flipped_tie_is_no_fault(replace):
+    replace("Abs", lambda x: abs(x) * (1 + 2**-23))
+    result = jaxq.compare(parse(GRAPH, one=1.0), TIES)
+    assert (result.verdict, result.node, result.op_type, result.differing) == ("tie", "q", "QuantizeLinear", 2)
+    assert "no fault" in str(result) and result.output_error > 0.1
+
+
+def test_a_fault_is_found_behind_a_tie(replace):
+    replace("Abs", lambda x: abs(x) * (1 + 2**-23))
+    replace("Neg", lambda x: -1.01 * x)
+    result = jaxq.compare(parse(GRAPH, one=1.0), TIES)
+    assert (result.verdict, result.node, result.differing, result.elements) == ("fault", "n", 3, 4)
+    assert result.largest == pytest.approx(0.03, rel=1e-3)
+
+
+def test_another_rounding_of_the_same_input_is_a_fault():
+    """qonnx itself is wrong here, by one code."""
+    graph = f'(float[1] x) => (float[1] y) {{ y = {QONNX}.Quant<signed = 1, narrow = 0, rounding_mode = "HALF_UP">(x, s, z, b) }}'
+    result = jaxq.compare(parse(graph, 13, domains=[QONNX], s=1.0, z=0.0, b=8.0), np.float32([0.49999997]))
+    assert (result.verdict, result.reference, result.largest) == ("fault", "qonnx", 1)
+
+
+def test_errors_that_add_up(replace):
+    replace("Abs", lambda x: abs(x) * (1 + 2**-16))
+    result = jaxq.compare(parse("(float[1] x) => (float[1] y) { a = Abs(x) y = Exp(a) }"), np.float32([80]))
+    assert (result.verdict, result.node) == ("rounding", "y")
+
+
+def test_nan_on_one_side_is_a_fault(replace):
+    replace("Neg", lambda x: x * np.nan)
+    assert jaxq.compare(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), normal(2)).verdict == "fault"
+
+
+def test_random_nodes_are_left_out_and_a_failing_reference_is_named():
+    graph = "(float[2] x) => (float[2] y) { n = Neg(x) r = RandomNormalLike(x) y = Add(n, r) }"
+    assert jaxq.compare(parse(graph), normal(2)).compared == 1
+    proto = parse(f"(float[2] x) => (float[2] y) {{ y = {QONNX}.BipolarQuant(x, s) }}", domains=[QONNX], s=1.0)
+    with pytest.raises(jaxq.JaxqError, match="onnxruntime: it cannot run the model"):
+        jaxq.compare(proto, normal(2), reference="onnxruntime")
