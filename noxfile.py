@@ -1,5 +1,9 @@
 """Development tasks. `nox` runs the checks and the tests on both Pythons; `nox -l` lists the rest."""
 
+import importlib.util
+import pathlib
+import sys
+
 import nox
 
 nox.options.sessions = ["lint", "tests"]
@@ -20,6 +24,34 @@ def tests(session):
     """Runs the tests that need no large peer. Arguments after `--` go to pytest."""
     session.install("-e", ".[test]")
     session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session(python=False)
+def here(session):
+    """Runs the tests and short benchmarks in the current environment, on the device that JAX finds."""
+    shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # several workers, and torch, use one GPU
+    workers = "0" if importlib.util.find_spec("libtpu") else "auto"  # a TPU serves one process
+    session.run(sys.executable, "-m", "pytest", "-n", workers, "--maxprocesses=8", env=shared)
+    session.run(sys.executable, "-m", "benchmarks", "--quick", env=shared)
+
+
+@nox.session
+def docs(session):
+    """Builds the manual into site/."""
+    session.install(*nox.project.load_toml()["project"]["optional-dependencies"]["docs"])
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(python=["3.11", "3.12"])
+@nox.parametrize("source", ["wheel", "git"])
+def installed(session, source):
+    """Installs jaxq as a user would, and runs it away from the checkout."""
+    folder, root = pathlib.Path(session.create_tmp()).resolve(), pathlib.Path.cwd()
+    if source == "wheel":
+        session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+    url = next(folder.glob("*.whl")).as_uri() if source == "wheel" else f"git+{root.as_uri()}"
+    session.install(f"jaxq[examples] @ {url}")
+    session.run("python", "tests/check_installed.py")
 
 
 @nox.session

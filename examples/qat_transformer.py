@@ -1,4 +1,4 @@
-"""Trains a small transformer to reverse sequences, with MXFP4 weights and FP8 activations."""
+"""Trains a small transformer to reverse sequences, in FP8. `weights="mxfp4"` works as well."""
 
 import numpy as np
 import optax
@@ -18,7 +18,7 @@ class Transformer(nnx.Module):
         return self.head(x + self.attention(self.norm(x)))
 
 
-model = jaxq.quantize(Transformer(nnx.Rngs(0)), weights="mxfp4", activations="e4m3fn")
+model = jaxq.quantize(Transformer(nnx.Rngs(0)), weights="e4m3fn", activations="e4m3fn")
 optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.Param)
 
 

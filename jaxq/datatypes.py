@@ -177,11 +177,12 @@ def datatype(name: "str | DataType | np.dtype[Any] | type") -> DataType:
     `FLOAT<e,m>`, `FLOAT<e,m,b>`, `FLOAT16`, `BFLOAT16`, `FLOAT32`, and the minifloats `e4m3fn`,
     `e4m3fnuz`, `e5m2`, `e5m2fnuz`, `e2m3`, `e3m2` and `e2m1`.
 
-    >>> int4 = datatype("INT4")
-    >>> int4.min, int4.max, int4.bits
-    (-8, 7, 4)
-    >>> datatype("e2m1").contains([1.5, 2.5, 6.0]).tolist()
-    [True, False, True]
+    Examples:
+        >>> int4 = datatype("INT4")
+        >>> int4.min, int4.max, int4.bits
+        (-8, 7, 4)
+        >>> datatype("e2m1").contains([1.5, 2.5, 6.0]).tolist()
+        [True, False, True]
     """
     if isinstance(name, DataType):
         return name

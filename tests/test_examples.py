@@ -2,6 +2,8 @@ import pathlib
 import re
 import runpy
 
+import pytest
+
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 
@@ -18,6 +20,7 @@ def test_finetune_onnx(capsys, tmp_path, monkeypatch):
     assert verified >= 95  # a code may flip on a tie
 
 
+@pytest.mark.slow
 def test_cnn(capsys):
     assert percentages("qat_cnn.py", capsys)[0] > 90
 
@@ -26,6 +29,7 @@ def test_transformer(capsys):
     assert percentages("qat_transformer.py", capsys)[0] > 99
 
 
+@pytest.mark.slow
 def test_linen(capsys):
     in_float, calibrated, trained = percentages("qat_linen.py", capsys)
     assert in_float > 88 and trained > calibrated + 3

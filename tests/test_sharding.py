@@ -136,6 +136,7 @@ def test_scales_follow_their_weight_and_calibration_is_global(mesh):
         )
 
 
+@pytest.mark.slow
 def test_data_parallel_training_of_every_kind_of_layer(mesh):
     x, alone, model = normal(8, 6, 6, 8), jaxq.quantize(Mixed(), 6, 6), jaxq.quantize(Mixed(), 6, 6)
     expected, _ = train(alone, x, 2)
@@ -150,6 +151,7 @@ def by_outputs(name, shape):
     return P("model") if len(shape) > 1 else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharding", [P(), by_outputs], ids=["replicated", "split"])
 def test_imported_models_train_sharded(mesh, sharding):
     x, alone = abs(normal(16, 1, 8, 8)), jaxq.from_onnx(EXAMPLE, train_scales=True)
@@ -197,6 +199,7 @@ def test_a_sharding_that_does_not_fit_is_refused(mesh):
         jaxq.from_onnx(EXAMPLE, sharding=P())
 
 
+@pytest.mark.slow
 def test_under_shard_map():
     mesh, x, model = mesh_of(AxisType.Auto, (4, 1)), normal(8, 6, 6, 8), jaxq.quantize(Mixed(), 6, 6)
     jaxq.calibrate(model, [x])

@@ -37,11 +37,12 @@ def to_onnx(
         channels_first: Whether float inputs and outputs of rank 3 or more have their last axis second.
         variables: Those of a Linen model.
 
-    >>> import jax.numpy as jnp, jaxq
-    >>> from flax import nnx
-    >>> model = jaxq.quantize(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), weights=4, activations=None)
-    >>> [node.op_type for node in to_onnx(model, jnp.ones((1, 3))).graph.node]
-    ['Quant', 'MatMul', 'Mul', 'Add']
+    Examples:
+        >>> import jax.numpy as jnp, jaxq
+        >>> from flax import nnx
+        >>> model = jaxq.quantize(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), weights=4, activations=None)
+        >>> [node.op_type for node in to_onnx(model, jnp.ones((1, 3))).graph.node]
+        ['Quant', 'MatMul', 'Mul', 'Add']
     """
     if format is not None:
         choice("format", format, ("qonnx", "qdq"))

@@ -255,13 +255,14 @@ def from_onnx(source: Source, train_scales: bool = False, **options: Any) -> Onn
             sharding: A `NamedSharding` or `PartitionSpec` for all weights, or a function that returns one
                 for each weight's name and shape. None there means replicated.
 
-    >>> import onnx.parser
-    >>> model = from_onnx(onnx.parser.parse_model('''
-    ...     <ir_version: 10, opset_import: ["" : 21]>
-    ...     dense (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {0.5, -1}> { y = MatMul(x, w) }'''))
-    >>> model(jnp.ones((1, 2)))
-    Array([[-0.5]], dtype=float32)
-    >>> list(model.weights)
-    ['w']
+    Examples:
+        >>> import onnx.parser
+        >>> model = from_onnx(onnx.parser.parse_model('''
+        ...     <ir_version: 10, opset_import: ["" : 21]>
+        ...     dense (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {0.5, -1}> { y = MatMul(x, w) }'''))
+        >>> model(jnp.ones((1, 2)))
+        Array([[-0.5]], dtype=float32)
+        >>> list(model.weights)
+        ['w']
     """
     return OnnxModule(source, train_scales, **options)

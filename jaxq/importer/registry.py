@@ -93,9 +93,10 @@ def register_op(
         static: Parameters for inputs that decide a shape. They arrive as Python lists or numbers.
         weights: Parameters for inputs that train when they are stored in the file.
 
-    >>> @register_op("ScaledTanh", domain="example", weights=["gain"])
-    ... def scaled_tanh(x, gain, *, beta=1.0):
-    ...     return gain * jnp.tanh(beta * x)
+    Examples:
+        >>> @register_op("ScaledTanh", domain="example", weights=["gain"])
+        ... def scaled_tanh(x, gain, *, beta=1.0):
+        ...     return gain * jnp.tanh(beta * x)
     """
     return op(op_type, domain, since=since, static=tuple(static), weights=tuple(weights))
 

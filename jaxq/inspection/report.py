@@ -40,11 +40,12 @@ def summary(model: Any, *example_inputs: Any, variables: Any = None) -> "Summary
             measured on it. Pass `jax.ShapeDtypeStruct`s, or for an imported model nothing, to have no data.
         variables: Those of a Linen model.
 
-    >>> import jaxq
-    >>> model = jaxq.quantize(nnx.Linear(64, 10, rngs=nnx.Rngs(0)), weights=4, activations="UINT8")
-    >>> row = summary(model, jnp.ones((1, 64))).records[0]
-    >>> row["weight_dtype"], row["weight_bytes"], row["macs"], row["bit_operations"], row["accumulator_bits"]
-    ('INT4', 320, 640, 20480, 18)
+    Examples:
+        >>> import jaxq
+        >>> model = jaxq.quantize(nnx.Linear(64, 10, rngs=nnx.Rngs(0)), weights=4, activations="UINT8")
+        >>> row = summary(model, jnp.ones((1, 64))).records[0]
+        >>> row["weight_dtype"], row["weight_bytes"], row["macs"], row["bit_operations"], row["accumulator_bits"]
+        ('INT4', 320, 640, 20480, 18)
     """
     if not example_inputs and not isinstance(model, OnnxModule):
         raise JaxqError("the summary of a Flax model or a function needs example inputs")

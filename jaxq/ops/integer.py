@@ -59,10 +59,11 @@ def int_quant(
         key: A random key, for stochastic rounding.
         shift_after_rounding: Add the zero point after rounding, as ONNX's QuantizeLinear does.
 
-    >>> int_quant(jnp.array([0.2, 0.75, 9.0]), 0.5, bit_width=4)
-    Array([0. , 1. , 3.5], dtype=float32)
-    >>> jax.grad(lambda x: int_quant(x, 0.5, bit_width=4).sum())(jnp.array([0.2, 0.75, 9.0]))
-    Array([1., 1., 0.], dtype=float32)
+    Examples:
+        >>> int_quant(jnp.array([0.2, 0.75, 9.0]), 0.5, bit_width=4)
+        Array([0. , 1. , 3.5], dtype=float32)
+        >>> jax.grad(lambda x: int_quant(x, 0.5, bit_width=4).sum())(jnp.array([0.2, 0.75, 9.0]))
+        Array([1., 1., 0.], dtype=float32)
     """
     x, scale = arguments.as_float("x", x), arguments.scale_of("scale", scale)
     zero_point = arguments.finite("zero_point", zero_point)
@@ -110,8 +111,9 @@ def bipolar_quant(x: Array, scale: Array, *, clamp: Clamp = "masked") -> jax.Arr
 
     The slope in `x` is 1, and with the masked clamp 0 where `|x| > scale`. The slope in `scale` is ±1.
 
-    >>> bipolar_quant(jnp.array([-3.0, 0.0, 0.1]), 0.5)
-    Array([-0.5,  0.5,  0.5], dtype=float32)
+    Examples:
+        >>> bipolar_quant(jnp.array([-3.0, 0.0, 0.1]), 0.5)
+        Array([-0.5,  0.5,  0.5], dtype=float32)
     """
     x, scale = arguments.as_float("x", x), arguments.scale_of("scale", scale)
     arguments.check_broadcast(x=x, scale=scale)
@@ -148,10 +150,11 @@ def trunc(
     version 2. That shifts by the power of two nearest to `out_scale / scale`, clips to `out_bit_width`,
     `signed` and `narrow`, and scales by `out_scale`. Rounding has slope 1, and clipping slope 0.
 
-    >>> trunc(jnp.array([100.0, -100.0]), 1.0, 0, 8, 4)
-    Array([ 6., -7.], dtype=float32)
-    >>> trunc(jnp.array([100.0, 255.0]), 1.0, 0, 8, 4, out_scale=16.0)
-    Array([ 96., 112.], dtype=float32)
+    Examples:
+        >>> trunc(jnp.array([100.0, -100.0]), 1.0, 0, 8, 4)
+        Array([ 6., -7.], dtype=float32)
+        >>> trunc(jnp.array([100.0, 255.0]), 1.0, 0, 8, 4, out_scale=16.0)
+        Array([ 96., 112.], dtype=float32)
     """
     arrays = {
         "x": arguments.as_float("x", x),

@@ -63,11 +63,12 @@ def quantize_linear(
             use this to train through `quantize_linear` and `dequantize_linear`.
         clamp: As in `int_quant`.
 
-    >>> quantize_linear(jnp.array([-1.0, 0.25, 300.0]), 0.5, np.int8(1))
-    Array([ -1,   1, 127], dtype=int8)
-    >>> round_trip = lambda x: dequantize_linear(quantize_linear(x, 0.5, float_codes=True), 0.5)
-    >>> jax.grad(round_trip)(1.3)
-    Array(1., dtype=float32...)
+    Examples:
+        >>> quantize_linear(jnp.array([-1.0, 0.25, 300.0]), 0.5, np.int8(1))
+        Array([ -1,   1, 127], dtype=int8)
+        >>> round_trip = lambda x: dequantize_linear(quantize_linear(x, 0.5, float_codes=True), 0.5)
+        >>> jax.grad(round_trip)(1.3)
+        Array(1., dtype=float32...)
     """
     dtype = _code_type(zero_point, dtype)
     x, scale = arguments.as_float("x", x), arguments.scale_of("scale", scale)
@@ -131,8 +132,9 @@ def dequantize_linear(
     `x` holds codes: integers, minifloats, or floats from `quantize_linear(..., float_codes=True)`.
     The other arguments are those of `quantize_linear`.
 
-    >>> dequantize_linear(jnp.array([-128, 3], jnp.int8), 0.5, np.int8(127))
-    Array([-127.5,  -62. ], dtype=float32)
+    Examples:
+        >>> dequantize_linear(jnp.array([-128, 3], jnp.int8), 0.5, np.int8(127))
+        Array([-127.5,  -62. ], dtype=float32)
     """
     stored = getattr(x, "dtype", None)
     x, scale = arguments.as_array("x", x), arguments.scale_of("scale", scale, some_zero=block_size > 0)

@@ -92,8 +92,9 @@ def float_quant(
         clamp: As in `int_quant`.
         key: A random key, for stochastic rounding.
 
-    >>> float_quant(jnp.array([0.3, 2.5, 100.0]), 1.0, exponent_bits=2, mantissa_bits=1)
-    Array([0.5, 2. , 6. ], dtype=float32)
+    Examples:
+        >>> float_quant(jnp.array([0.3, 2.5, 100.0]), 1.0, exponent_bits=2, mantissa_bits=1)
+        Array([0.5, 2. , 6. ], dtype=float32)
     """
     if not (saturation or has_inf or has_nan):
         raise JaxqError("without saturation, overflow needs has_inf or has_nan")

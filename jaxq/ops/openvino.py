@@ -18,8 +18,9 @@ def fake_quantize(
     The five arrays broadcast, and all have gradients, with slope 1 for the rounding. Ties go to the even
     level, counted from `input_low`. Equal input bounds make a binarizer.
 
-    >>> fake_quantize(jnp.array([-2.0, -0.4, 0.5]), -1, 1, -1, 1, levels=3)
-    Array([-1.,  0.,  1.], dtype=float32)
+    Examples:
+        >>> fake_quantize(jnp.array([-2.0, -0.4, 0.5]), -1, 1, -1, 1, levels=3)
+        Array([-1.,  0.,  1.], dtype=float32)
     """
     bounds = {
         "input_low": input_low,

@@ -32,8 +32,9 @@ def pad(
         constant_value: The fill of `"constant"`. It may be traced, and has a gradient.
         axes: The axes that `pads` is for. By default all.
 
-    >>> pad(jnp.array([1, 2, 3, 4]), [-1, 2], mode="reflect")
-    Array([2, 3, 4, 3, 2], dtype=int32)
+    Examples:
+        >>> pad(jnp.array([1, 2, 3, 4]), [-1, 2], mode="reflect")
+        Array([2, 3, 4, 3, 2], dtype=int32)
     """
     x = arguments.as_array("x", x)
     arguments.choice("mode", mode, ("constant", "edge", "reflect", "wrap"))

@@ -36,10 +36,11 @@ def quantize_linear(
         qmax: The highest code. By default `2**(bit_length - 1) - 1`.
         zero_point: Must be 0. Paddle ignores it and OpenVINO does not, so any other value is ambiguous.
 
-    >>> quantize_linear(jnp.array([2.5, -200.0]), 127.0)
-    Array([   2., -128.], dtype=float32)
-    >>> quantize_linear(jnp.array([2.5, -200.0]), 127.0, round_type=1)
-    Array([   3., -127.], dtype=float32)
+    Examples:
+        >>> quantize_linear(jnp.array([2.5, -200.0]), 127.0)
+        Array([   2., -128.], dtype=float32)
+        >>> quantize_linear(jnp.array([2.5, -200.0]), 127.0, round_type=1)
+        Array([   3., -127.], dtype=float32)
     """
     x, scale, options = _read(x, scale, bit_length, quant_axis, qmax, zero_point)
     return _paddle_quantize(x, scale, **options, round_type=arguments.choice("round_type", round_type, (0, 1)))
@@ -69,8 +70,9 @@ def dequantize_linear(
 ) -> jax.Array:
     """`(x * scale) / qmax`. The arguments are those of `quantize_linear`.
 
-    >>> dequantize_linear(jnp.array([127.0, -127.0]), 2.0)
-    Array([ 2., -2.], dtype=float32)
+    Examples:
+        >>> dequantize_linear(jnp.array([127.0, -127.0]), 2.0)
+        Array([ 2., -2.], dtype=float32)
     """
     x, scale, options = _read(x, scale, bit_length, quant_axis, qmax, zero_point)
     return _paddle_dequantize(x, scale, **options)

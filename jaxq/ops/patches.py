@@ -45,8 +45,9 @@ def unfold(
         dilations: The step between a window's elements.
         pad_value: What the padding holds.
 
-    >>> unfold(jnp.array([[[[1, 2, 3], [4, 5, 6]]]]), (2, 2)).tolist()
-    [[[1, 2], [2, 3], [4, 5], [5, 6]]]
+    Examples:
+        >>> unfold(jnp.array([[[[1, 2, 3], [4, 5, 6]]]]), (2, 2)).tolist()
+        [[[1, 2], [2, 3], [4, 5], [5, 6]]]
     """
     x = arguments.as_array("x", x)
     if x.ndim < 3:
@@ -95,8 +96,9 @@ def col2im(
     This is the transpose of `unfold` with `kernel_shape=block_shape`, and so its gradient. Overlaps add
     up, and what falls in the padding is dropped.
 
-    >>> col2im(jnp.ones((1, 4, 2), int), (2, 3), (2, 2)).tolist()
-    [[[[1, 2, 1], [1, 2, 1]]]]
+    Examples:
+        >>> col2im(jnp.ones((1, 4, 2), int), (2, 3), (2, 2)).tolist()
+        [[[[1, 2, 1], [1, 2, 1]]]]
     """
     x = arguments.as_array("x", x)
     image = arguments.integers("image_shape", image_shape, minimum=1)
@@ -187,11 +189,12 @@ def quantized_unfold(
     `quantize_linear`, with `out_zero_point` (0 by default) and `dtype`. The type is by default that of
     `out_zero_point`, else that of `codes`.
 
-    >>> codes = jnp.array([[[10, 20]]], jnp.uint8)
-    >>> quantized_unfold(codes, 8, 2, pads=(1, 0)).tolist()
-    [[[8, 10], [10, 20]]]
-    >>> quantized_unfold(codes, 8, 2, pads=(1, 0), scale=1.0, out_scale=2.0).tolist()
-    [[[0, 1], [1, 6]]]
+    Examples:
+        >>> codes = jnp.array([[[10, 20]]], jnp.uint8)
+        >>> quantized_unfold(codes, 8, 2, pads=(1, 0)).tolist()
+        [[[8, 10], [10, 20]]]
+        >>> quantized_unfold(codes, 8, 2, pads=(1, 0), scale=1.0, out_scale=2.0).tolist()
+        [[[0, 1], [1, 6]]]
     """
     codes = arguments.as_array("codes", codes)
     if not jnp.issubdtype(codes.dtype, jnp.integer):

@@ -31,8 +31,9 @@ def multi_threshold(
         out_bias: The result below all thresholds.
         axis: The channel axis. By default 1, but the last for ranks 1 and 3, as in qonnx.
 
-    >>> multi_threshold(jnp.array([[-1.0, 0.5, 3.0]]), jnp.array([[0.0, 0.5, 1.0]]))
-    Array([[0., 2., 3.]], dtype=float32)
+    Examples:
+        >>> multi_threshold(jnp.array([[-1.0, 0.5, 3.0]]), jnp.array([[0.0, 0.5, 1.0]]))
+        Array([[0., 2., 3.]], dtype=float32)
     """
     x, thresholds = arguments.as_float("x", x), arguments.as_float("thresholds", thresholds)
     if thresholds.ndim != 2 or thresholds.shape[1] == 0:

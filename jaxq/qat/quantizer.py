@@ -35,9 +35,10 @@ class Quantizer(nnx.Module):
             the last of an activation. Blocks run along the last one listed.
         stack: The leading axes that the state needs for a layer that was stacked by `nnx.vmap`.
 
-    >>> quantizer = Quantizer(Spec(2, method="minmax"))
-    >>> quantizer(jnp.array([0.0, 0.9, 2.2, 3.0]))
-    Array([0., 1., 2., 3.], dtype=float32)
+    Examples:
+        >>> quantizer = Quantizer(Spec(2, method="minmax"))
+        >>> quantizer(jnp.array([0.0, 0.9, 2.2, 3.0]))
+        Array([0., 1., 2., 3.], dtype=float32)
     """
 
     def __init__(

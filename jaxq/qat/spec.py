@@ -58,8 +58,9 @@ class Spec:
         momentum: Of the moving average.
         rounding_mode: As in `int_quant`.
 
-    >>> Spec("mxfp4").block_size, Spec(4, block_size=64).scaling
-    (32, 'dynamic')
+    Examples:
+        >>> Spec("mxfp4").block_size, Spec(4, block_size=64).scaling
+        (32, 'dynamic')
     """
 
     format: Any = 8

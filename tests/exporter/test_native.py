@@ -136,6 +136,7 @@ def specs(draw, granularities):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(specs(["tensor", "channel", "block"]), specs(["tensor", "channel", "token", "block"]), st.booleans())
 def test_formats_and_granularities(weights, activations, convolves):

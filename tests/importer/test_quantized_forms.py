@@ -87,6 +87,7 @@ def check(proto, x, expected=None, outliers=0.0):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "extra"),
     [
@@ -104,6 +105,7 @@ def test_static_quantization(settings, extra, tmp_path):
     assert len(model.weights) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize(("build", "x", "count"), [(cnn, IMAGES[:2], 9), (language_model, TOKENS, 7)])
 def test_dynamic_quantization(build, x, count, per_channel, tmp_path):

@@ -110,6 +110,7 @@ def test_a_float_checkpoint_loads_afterwards():
     assert_close(model(x), trained(x), 0.02)
 
 
+@pytest.mark.slow
 def test_linen_starts_from_float_variables_and_trains():
     x = normal(16, 5, 3)
     variables = LinenNet().init(jax.random.key(0), x)
