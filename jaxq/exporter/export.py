@@ -44,6 +44,9 @@ def to_onnx(
         >>> [node.op_type for node in to_onnx(model, jnp.ones((1, 3))).graph.node]
         ['Quant', 'MatMul', 'Mul', 'Add']
     """
+    for example in example_inputs:
+        if isinstance(example, str | os.PathLike):
+            raise JaxqError(f"{example!r} is no example input; pass a file's name as path=, and a format as format=")
     if format is not None:
         choice("format", format, ("qonnx", "qdq"))
     if isinstance(model, OnnxModule):

@@ -14,6 +14,7 @@ from jaxq.exporter.primitives import as_tensor, number, typed
 from jaxq.exporter.tensors import Constant, Quantized, Tensor, Value, Writer, scope_of
 from jaxq.importer.registry import QONNX
 from jaxq.ops.kernel import Call
+from jaxq.ops.minifloat import top_of
 
 QUANTIZERS = {"int_quant", "float_quant", "bipolar_quant", "trunc", "quantize_linear", "dequantize_linear"}
 KERNELS: dict[str, Callable[..., Value | None]] = {}
@@ -117,9 +118,7 @@ def bipolar_quant(writer: Writer, y: Any, operands: list[Value], call: Call) -> 
 def float_quant(writer: Writer, y: Any, operands: list[Value], call: Call) -> Value:
     names = ("x", "scale", "exponent_bits", "mantissa_bits", "exponent_bias", "max_val")
     named = dict(zip(names, _aligned(writer, y, operands[:6], call._replace(shapes=call.shapes[:6]))))
-    exponent_bits, mantissa_bits, bias, top = (_one_number(name, named[name]) for name in names[2:])
-    largest = (2 - 2.0**-mantissa_bits) * 2.0 ** min(2**exponent_bits - 1 - bias, 127)
-    named["max_val"] = number(min(top, largest), y)
+    named["max_val"] = number(float(top_of(*(np.float32(_one_number(name, named[name])) for name in names[2:]))), y)
     overflow = call.options["overflow"]
     flags = {
         "saturation": overflow == "saturate",

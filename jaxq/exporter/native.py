@@ -24,7 +24,7 @@ def write(
     leaves = jax.tree.leaves_with_path(state)
     is_key = [jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key) for _, x in leaves]
     constants = [
-        Constant(np.zeros(()) if key else np.asarray(x), prefix + label_of(path))
+        Constant(np.zeros(x.shape) if key else np.asarray(x), prefix + label_of(path))
         for (path, x), key in zip(leaves, is_key)
     ]
     return walk(writer, program, [*constants, *values]), results

@@ -13,6 +13,7 @@ from jaxq.exporter.draft import SHIFT_AFTER, Draft, Shape, attributes_of, collap
 from jaxq.exporter.kernels import opset_for
 from jaxq.ops.integer import int_range
 from jaxq.ops.linear import CODE_TYPES
+from jaxq.ops.minifloat import top_of
 from jaxq.ops.rounding import mode_of
 
 OPSET = 19
@@ -169,10 +170,9 @@ def _code_type(grid: _Grid) -> tuple[np.dtype[Any], dict[str, Any]]:
         if grid.fields[0] > 16 or grid.fields[0] % 1:
             raise JaxqError(f"QuantizeLinear has no codes of {grid.fields[0]:g} bits; {_WAY_OUT}")
         return np.dtype(f"{'' if grid.signed else 'u'}int{8 if grid.fields[0] <= 8 else 16}"), {}
-    *fields, top = grid.fields
+    fields, top = grid.fields[:3], float(top_of(*map(np.float32, grid.fields)))
     for known in _MINIFLOATS:
-        largest = datatype(f"FLOAT<{known.exponent_bits},{known.mantissa_bits},{known.exponent_bias}>").max
-        if [known.exponent_bits, known.mantissa_bits, known.exponent_bias, known.max] == [*fields, min(top, largest)]:
+        if [known.exponent_bits, known.mantissa_bits, known.exponent_bias, known.max] == [*fields, top]:
             if grid.options.get("saturation", 1):
                 return CODE_TYPES[known], {}
             if known.has_nan and known.has_inf == bool(grid.options.get("has_inf") or grid.options.get("has_infinity")):

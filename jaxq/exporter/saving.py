@@ -27,5 +27,5 @@ def save(model: onnx.ModelProto, path: pathlib.Path) -> None:
         for written in filter(pathlib.Path.exists, (data, partial)):
             written.unlink()
         if isinstance(error, OSError) and error.filename:
-            error.filename, error.filename2 = str(path), None  # the user knows nothing of the temporary names
+            raise OSError(error.errno, error.strerror, str(path)) from None  # without the temporary name
         raise

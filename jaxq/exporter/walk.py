@@ -1,6 +1,7 @@
 """Walks a jaxpr: folds what is constant, enters calls, unrolls scans, and hands the rest to rules."""
 
 import dataclasses
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,8 @@ def _equation(writer: Writer, equation: Any, operands: list[Value], line: str) -
             )
             return results if equation.primitive.multiple_results else [results]
     except JaxqError as error:
-        raise JaxqError(f"{line}: {error}") from None
+        is_ours = line.startswith(str(pathlib.Path(__file__).parents[1]))  # the message then names the layer
+        raise JaxqError(str(error) if is_ours else f"{line}: {error}") from None
 
     if name == "scan":
         return _unroll(writer, equation, operands)

@@ -15,6 +15,8 @@ from jaxq.importer.roles import Roles
 from jaxq.ops.arguments import Array
 from jaxq.ops.sharding import pick
 
+MOST_BAKED = 1024  # a constant with more elements is an argument of the compiled program, not a part of it
+
 
 class Placement:
     """`sharding` is as in `from_onnx`. Scales and zero points follow the weight that they belong to."""
@@ -29,7 +31,7 @@ class Placement:
         chosen = {
             name: sharding(roles.sources[name], shape) if callable(sharding) else sharding
             for name, shape in shapes.items()
-            if name not in followers and (name in roles.weights or np.prod(shape) > 1024)
+            if name not in followers and (name in roles.weights or np.prod(shape) > MOST_BAKED)
         }
         mesh = next((s.mesh for s in chosen.values() if isinstance(s, NamedSharding)), None) or jax.sharding.get_mesh()
         if mesh.empty:

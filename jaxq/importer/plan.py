@@ -19,14 +19,13 @@ from jaxq.importer.flow import Flow
 from jaxq.importer.graph import Graph, Names, Port, printable, quoted
 from jaxq.importer.interpreter import Interpreter, blaming, deciding_shapes
 from jaxq.importer.lowering import Lowering
-from jaxq.importer.placement import Placement
+from jaxq.importer.placement import MOST_BAKED, Placement
 from jaxq.importer.reader import Source, path_of, read_model, read_port
 from jaxq.importer.roles import Roles, assign_roles
 from jaxq.importer.values import device_type
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
 
-_MOST_BAKED = 1024  # a constant with more elements is an argument of the compiled program, not a part of it
 _MOST_LOG_GAIN = 12.0  # keeps a learned scale finite and above zero, whatever the optimizer does
 
 # "weights", "log_gains", "statistics" and "frozen", each from keys to arrays
@@ -164,7 +163,7 @@ def _plan(label: str, roles: Roles, downcast: bool, skeleton: bytes, placement: 
     frozen = [
         name
         for name, value in constants.items()
-        if value.size > _MOST_BAKED and name not in trained and (name not in needed or value.dtype.kind == "f")
+        if value.size > MOST_BAKED and name not in trained and (name not in needed or value.dtype.kind == "f")
     ]
     kinds = {"weights": roles.weights, "log_gains": leaders, "statistics": roles.statistics, "frozen": frozen}
     tensors = {kind: keyed(names) for kind, names in kinds.items()}
@@ -230,7 +229,7 @@ def _try_constant_nodes(graph: Graph, constants: Mapping[str, np.ndarray], inter
     large = {
         name: jax.ShapeDtypeStruct(value.shape, device_type(value.dtype, downcast=True))
         for name in part.captures()
-        if (value := constants[name]).size > _MOST_BAKED and name not in interpreter.needed
+        if (value := constants[name]).size > MOST_BAKED and name not in interpreter.needed
     }
     jax.eval_shape(lambda large: interpreter.run(part, {**constants, **large}), large)
 

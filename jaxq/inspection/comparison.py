@@ -23,7 +23,14 @@ Verdict = Literal["agree", "rounding", "tie", "fault"]  # from the best to the w
 # These turn a last bit of their input into a whole step.
 _STEPS = {
     *("Quant", "IntQuant", "FloatQuant", "BipolarQuant", "Trunc", "MultiThreshold", "QuantAvgPool2d"),
-    *("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "Cast"),
+    *(
+        "QuantizeLinear",
+        "DequantizeLinear",
+        "DynamicQuantizeLinear",
+        "DynamicQuantizeMatMul",
+        "DynamicQuantizeLSTM",
+        "Cast",
+    ),
     *("Round", "Floor", "Ceil", "Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
     *("ArgMax", "ArgMin", "TopK", "Hardmax"),
 }
@@ -92,15 +99,23 @@ def compare(source: Source, *inputs: Any, reference: str | None = None, toleranc
     nodes = list(_comparable(plan.graph))
     with blaming(plan.label):
         feeds = list(_feeds(model, inputs))
-        with blaming(reference, "it cannot run the model"):
-            run = runner(reference, source, feeds[0], [name for node in nodes for name in node.outputs if name])
+    every = _tensors(model, feeds[0], [name for node in nodes for name in node.outputs if name])
+    # Runtimes return types that NumPy lacks as bytes, or not at all. The nodes that read them show any difference.
+    names = [name for name, y in every.items() if isinstance(y, jax.Array) and y.dtype.type.__module__ == "numpy"]
+    with blaming(plan.label), blaming(reference, "it cannot run the model"):
+        run = runner(reference, source, feeds[0], names)
     comparer, results = _Comparer(model, nodes, reference, tolerance), []
     for feed in feeds:
         with blaming(plan.label), blaming(reference, "it cannot run the model"):
             theirs = {name: y for name, y in run(feed).items() if isinstance(y, np.ndarray)}
-        results.append(comparer.compare(feed, theirs))
+        results.append(comparer.compare(feed, _tensors(model, feed, list(every)), theirs))
     worst = max(results, key=lambda result: get_args(Verdict).index(result.verdict))
     return dataclasses.replace(worst, output_error=max(result.output_error for result in results))
+
+
+def _tensors(model: OnnxModule, feed: Tensors, names: list[str]) -> Tensors:
+    results: Any = model(feed, outputs=names) if names else ()
+    return dict(zip(names, [results] if len(names) == 1 else results))
 
 
 def _comparable(graph: Graph) -> Iterator[Node]:
@@ -129,12 +144,10 @@ class _Comparer:
     def __init__(self, model: OnnxModule, nodes: list[Node], reference: str, tolerance: float) -> None:
         self._model, self._nodes, self._reference, self._tolerance = model, nodes, reference, tolerance
 
-    def compare(self, feed: Tensors, theirs: Tensors) -> Comparison:
-        model, names = self._model, list(theirs)
-        if not names:
+    def compare(self, feed: Tensors, ours: Tensors, theirs: Tensors) -> Comparison:
+        model = self._model
+        if not theirs:
             raise JaxqError(f"{model.plan.label}: it has no tensor that could be compared")
-        results = model(feed, outputs=names)
-        ours = dict(zip(names, [results] if len(names) == 1 else results))
         errors = (_relative_error(ours[p.name], theirs[p.name]) for p in model.outputs if p.name in theirs)
         compared = sum(not theirs.keys().isdisjoint(node.outputs) for node in self._nodes)
         agreed = Comparison("agree", self._reference, compared, max(errors, default=0.0))

@@ -13,6 +13,7 @@ from jaxq.ops.arithmetic import binade, exp2, finite_or_zero, widen
 from jaxq.ops.integer import int_range
 from jaxq.ops.kernel import Call
 from jaxq.ops.linear import CODE_TYPES
+from jaxq.ops.minifloat import top_of
 from jaxq.qat.costs import width_of
 from jaxq.qat.tracing import static
 
@@ -64,7 +65,7 @@ def integers(low: Array, high: Array, bits: Array, zero_point: Array = 0) -> Gri
 
 def minifloats(*fields: Array) -> Grid:
     exponent_bits, mantissa_bits, bias, top = (jnp.max(jnp.float32(field)) for field in fields)
-    top = jnp.minimum(top, (2 - exp2(-mantissa_bits)) * exp2(exp2(exponent_bits) - 1 - bias))
+    top = top_of(exponent_bits, mantissa_bits, bias, top)
     fields = exponent_bits, mantissa_bits, bias, top
     high, reach = _ordinal(top, fields), top * exp2(bias - 1 + mantissa_bits)
     return Grid(1 + exponent_bits + mantissa_bits, -high, high, (-reach, reach), fields)

@@ -20,7 +20,7 @@ from jaxq.importer.values import floats
 from jaxq.inspection import grids
 from jaxq.ops.arguments import Array
 from jaxq.ops.linear import CODE_TYPES, along_axis, from_codes
-from jaxq.qat.tracing import Product, Source, Tracer
+from jaxq.qat.tracing import Origin, Product, ProductFinder
 
 _MATMULS = {
     *("MatMul", "Gemm", "MatMulInteger", "QLinearMatMul", "QGemm", "MatMulNBits", "XnorPopcountMatMul"),
@@ -84,12 +84,12 @@ class _Reader:
 
     def product(self, node: Node) -> Product:
         added = next((layer for layer in self.model.quantizers.values() if layer.output == node.outputs[0]), None)
-        sources = [self._source(use) for use in self._operands(node)]
+        origins = [self._origin(use) for use in self._operands(node)]
         if added is not None:  # what `jaxq.quantize` put in front of the node
             operands = [self.tensors[name] for name in node.inputs if name]
-            results = Tracer(grids.of_kernel).trace(lambda layer, *x: layer(list(x)), added, operands)
-            sources = [dataclasses.replace(old, grid=new.grid or old.grid) for old, new in zip(sources, results)]
-        left, right = (*sources, Source())[:2]
+            results = ProductFinder(grids.of_kernel).trace(lambda layer, *x: layer(list(x)), added, operands)
+            origins = [dataclasses.replace(old, grid=new.grid or old.grid) for old, new in zip(origins, results)]
+        left, right = (*origins, Origin())[:2]
         return Product((left, right), node.op_type, *self._work(node), name=node.name or node.outputs[0])
 
     def _operands(self, node: Node) -> list[Use]:
@@ -119,7 +119,7 @@ class _Reader:
         clip = self.flow.maker.get(maker.inputs[0])
         return [maker, *([clip] if clip and clip.op_type == "Clip" else []), *self._makers(maker.inputs[0])[:1]]
 
-    def _source(self, use: Use) -> Source:
+    def _origin(self, use: Use) -> Origin:
         value, node = self.tensors[use.tensor], use.node
         label = "".join(self.model.plan.sources.get(name, name) for name in self._stored(use.tensor))
         size = math.prod(value.shape)
@@ -127,7 +127,7 @@ class _Reader:
             size = node.attributes["K"] * node.attributes["N"]
         if use.parameter == "w" and (recurrent := use.sibling("r")):
             size += math.prod(self.tensors[recurrent.tensor].shape)
-        return Source(self._grid(use), label, size, value.dtype.name)
+        return Origin(self._grid(use), label, size, value.dtype.name)
 
     def _grid(self, use: Use) -> grids.Grid | None:
         value, node, makers = self.tensors[use.tensor], use.node, self._makers(use.tensor)
@@ -231,8 +231,8 @@ class _Reader:
             return self.model.plan.interpreter().run(graph, self.tensors | tensors)
 
         given = {name: self.tensors[name] for name in node.reads if isinstance(self.tensors[name], jax.Array)}
-        (tracer := Tracer(grids.of_kernel)).trace(run, (), [given])
-        products = tracer.products
+        (finder := ProductFinder(grids.of_kernel)).trace(run, (), [given])
+        products = finder.products
         return sum(p.multiplications * math.prod(p.scans) for p in products), max(
             (p.terms for p in products), default=0
         )

@@ -1,7 +1,9 @@
 """A product with its grids, as a row of plain numbers."""
 
 import dataclasses
+import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,30 +12,28 @@ import numpy as np
 
 from jaxq.importer.graph import Names
 from jaxq.inspection.grids import Grid
-from jaxq.qat.tracing import Product, Source
-
-_WEIGHT_NAMES = ("/kernel", "/embedding")
+from jaxq.qat.tracing import Origin, Product
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """One operand of a layer."""
 
-    source: Source
+    origin: Origin
     granularity: str | None
     has_data: bool
 
     @property
     def grid(self) -> Grid | None:
-        return self.source.grid
+        return self.origin.grid
 
     @property
     def bits(self) -> int:
-        return math.ceil(self.grid.bits) if self.grid else 8 * np.dtype(self.source.dtype).itemsize
+        return math.ceil(self.grid.bits) if self.grid else 8 * np.dtype(self.origin.dtype).itemsize
 
     @property
     def totals(self) -> dict[str, Any]:
-        usable = self.grid and (self.has_data or self.source.label) and not np.isnan(self.grid.totals.get("noise", 0))
+        usable = self.grid and (self.has_data or self.origin.label) and not np.isnan(self.grid.totals.get("noise", 0))
         return self.grid.totals if self.grid and usable else {}
 
     def record(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Tensor:
             clipped = float(totals["clipped"] / max(totals["histogram"].sum(), 1))
             with np.errstate(divide="ignore"):
                 snr = float(10 * np.log10(totals["signal"] / totals["noise"])) if totals["noise"] else math.inf
-        dtype = self.grid.name if self.grid else self.source.dtype.upper()
+        dtype = self.grid.name if self.grid else self.origin.dtype.upper()
         return {"dtype": dtype, "bits": self.bits, "granularity": self.granularity, "snr_db": snr, "clipped": clipped}
 
 
@@ -73,7 +73,7 @@ class Layer:
         return max(max(ends), -min(ends) - 1).bit_length() + (min(ends) < 0)
 
     def record(self) -> dict[str, Any]:
-        weights = self.weight.source.size if self.weight.source.label else 0
+        weights = self.weight.origin.size if self.weight.origin.label else 0
         sides = {side: self.tensors[side].record() if side in self.tensors else {} for side in ("input", "weight")}
         return {
             "layer": self.name,
@@ -89,44 +89,37 @@ class Layer:
 
 
 def layers_of(products: list[Product], has_data: bool) -> Iterator[Layer]:
+    """Layers that are stacked for a scan get a row each, in the order in which they run. Other steps add up."""
     names, parent = Names(), ""
-    for product in jax.device_get(products):
-        x, weight = (
-            product.operands[::-1] if product.operands[0].label and not product.operands[1].label else product.operands
-        )
-        name = weight.label
-        for suffix in _WEIGHT_NAMES:
-            name = f"/{name}".removesuffix(suffix)[1:] or name
-        parent = name.rpartition("/")[0] if name else parent
-        name = product.name or name or f"{parent}/{product.kind.lower()}".lstrip("/")
-        # Layers that are stacked for a scan get a row each. Other steps of scans add up.
-        stacked = product.scans[: weight.scanned] if weight.label else ()
-        for index in np.ndindex(stacked):
-            tensors = [_tensor(source, index, product, has_data) for source in (x, weight)]
-            root, _, rest = name.partition("/")
+    for stack, group in itertools.groupby(jax.device_get(products), lambda product: product.scans[: product.stacked]):
+        for index, product in itertools.product(np.ndindex(stack), group):
+            x, weight = sorted(product.operands, key=lambda origin: bool(origin.label))
+            root, _, rest = re.sub(r"/(kernel|embedding)$", "", weight.label).partition("/")
+            path = "/".join([root, *map(str, index), rest]).rstrip("/") if weight.label else ""
+            parent = path.rpartition("/")[0] if path else parent
             yield Layer(
-                names.fresh("/".join([root, *map(str, index), rest]).rstrip("/") if index else name),
+                names.fresh(product.name or path or f"{parent}/{product.kind.lower()}".lstrip("/")),
                 product.kind,
-                None if product.kind.startswith("Gather") else tensors[0],
-                tensors[1],
-                product.multiplications * math.prod(product.scans[len(stacked) :]),
+                None if product.kind.startswith("Gather") else _tensor(x, index, product, has_data),
+                _tensor(weight, index, product, has_data),
+                product.multiplications * math.prod(product.scans[len(stack) :]),
                 product.terms,
                 index,
             )
 
 
-def _tensor(source: Source, index: tuple[int, ...], product: Product, has_data: bool) -> Tensor:
-    if (grid := source.grid) is None:
-        return Tensor(source, None, has_data)
+def _tensor(origin: Origin, index: tuple[int, ...], product: Product, has_data: bool) -> Tensor:
+    if (grid := origin.grid) is None:
+        return Tensor(origin, None, has_data)
     steps = len(product.scans) - len(index)
     totals = {name: total[index].sum(tuple(range(steps)), float) for name, total in grid.totals.items()}
     grid = jax.tree.map(lambda value: value[index][(-1,) * steps], dataclasses.replace(grid, totals={}))
-    source = dataclasses.replace(source, grid=dataclasses.replace(grid, totals=totals))
+    origin = dataclasses.replace(origin, grid=dataclasses.replace(grid, totals=totals))
     if not grid.group:
-        return Tensor(source, "tensor", has_data)
-    if source.label:
+        return Tensor(origin, "tensor", has_data)
+    if origin.label:
         in_blocks = grid.group < product.terms and not grid.per_channel
-        return Tensor(source, f"block of {grid.group}" if in_blocks else "channel", has_data)
+        return Tensor(origin, f"block of {grid.group}" if in_blocks else "channel", has_data)
     if grid.per_channel and grid.group != product.terms:
-        return Tensor(source, "channel", has_data)
-    return Tensor(source, f"block of {grid.group}" if grid.group < product.terms else "token", has_data)
+        return Tensor(origin, "channel", has_data)
+    return Tensor(origin, f"block of {grid.group}" if grid.group < product.terms else "token", has_data)

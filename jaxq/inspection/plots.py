@@ -23,17 +23,20 @@ _COLOURS = {"input": "tab:orange", "weight": "tab:blue"}
 
 def distributions(layers: Sequence[Layer], pattern: str) -> Any:
     chosen = [layer for layer in layers if re.fullmatch(pattern, layer.name, re.DOTALL)]
-    panels = [(layer.name, side, t) for layer in chosen for side, t in layer.tensors.items() if t.totals]
+    panels = [(layer.name, t) for layer in chosen for t in layer.tensors.values() if t.totals]
     if not 0 < len(panels) <= _MOST_PANELS:
-        raise JaxqError(f"layers={pattern!r} picks {len(panels)} quantized tensors; a figure takes 1 to {_MOST_PANELS}")
+        raise JaxqError(
+            f"layers={pattern!r}, which must match whole names, picks {len(panels)} quantized tensors; "
+            f"a figure takes 1 to {_MOST_PANELS}"
+        )
     columns = min(len(panels), 2 if len(panels) <= 8 else 4)
     rows = -(-len(panels) // columns)
     figure, axes = pyplot.subplots(
         rows, columns, figsize=(4 * columns, 1.9 * rows + 0.4), squeeze=False, layout="constrained"
     )
-    for plot, (name, side, tensor) in zip(axes.flat, panels):
-        _distribution(plot, tensor, _COLOURS[side])
-        role = "weight" if tensor.source.label else "input"
+    for plot, (name, tensor) in zip(axes.flat, panels):
+        role = "weight" if tensor.origin.label else "input"
+        _distribution(plot, tensor, _COLOURS[role])
         plot.set_title(f"{_short(name)}\n{role}, {tensor.record()['dtype']}", fontsize=9, parse_math=False)
     for unused in axes.flat[len(panels) :]:
         unused.remove()

@@ -1,6 +1,7 @@
 """Runs ONNX Runtime or qonnx on a file, and returns every tensor that it computes."""
 
 import importlib.util
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,8 @@ def _qonnx(model: onnx.ModelProto, folder: str, feed: Tensors, tensors: list[str
     wrapper = with_shapes(model, feed)
 
     def run(feed: Tensors) -> Tensors:
-        found = execute_onnx(wrapper, feed, return_full_exec_context=True)
+        with warnings.catch_warnings(action="ignore"):  # of shapes that it could not infer
+            found = execute_onnx(wrapper, feed, return_full_exec_context=True)
         return {name: found[name] for name in tensors if name in found}
 
     return run

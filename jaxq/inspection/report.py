@@ -4,11 +4,13 @@ import dataclasses
 import html
 import io
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import onnx
 from flax import linen, nnx, traverse_util
 from rich import box, filesize
 from rich.console import Console, ConsoleOptions
@@ -24,7 +26,7 @@ from jaxq.inspection.layers import Layer, layers_of
 from jaxq.qat.functional import evaluating, functional, label_of
 from jaxq.qat.linen import is_state
 from jaxq.qat.quantizer import quantizers_of
-from jaxq.qat.tracing import Tracer
+from jaxq.qat.tracing import ProductFinder
 
 _MOST_LISTED = 8
 _TEXT = ("layer", "kind", "input", "weight")
@@ -35,7 +37,7 @@ def summary(model: Any, *example_inputs: Any, variables: Any = None) -> "Summary
     """Shows what quantization did to each layer of a model, as it computes in eval mode. The model is not changed.
 
     Args:
-        model: An NNX module, a Linen module, a function, or a model from `from_onnx`.
+        model: An NNX module, a Linen module, a function, a model from `from_onnx`, or an ONNX file.
         *example_inputs: Arguments for the model. Counts are for this whole batch, and the activations' noise is
             measured on it. Pass `jax.ShapeDtypeStruct`s, or for an imported model nothing, to have no data.
         variables: Those of a Linen model.
@@ -47,6 +49,8 @@ def summary(model: Any, *example_inputs: Any, variables: Any = None) -> "Summary
         >>> row["weight_dtype"], row["weight_bytes"], row["macs"], row["bit_operations"], row["accumulator_bits"]
         ('INT4', 320, 640, 20480, 18)
     """
+    if isinstance(model, str | os.PathLike | bytes | onnx.ModelProto):
+        model = OnnxModule(model)
     if not example_inputs and not isinstance(model, OnnxModule):
         raise JaxqError("the summary of a Flax model or a function needs example inputs")
     given = example_inputs or example_shapes(model.inputs)
@@ -61,16 +65,16 @@ def summary(model: Any, *example_inputs: Any, variables: Any = None) -> "Summary
         return Summary(tuple(layers_of(products, has_data)), in_float, tuple(skipped))
 
     function, state = functional(model, variables, guess_ranges=True)
-    tracer = Tracer(grids.of_kernel)
+    finder = ProductFinder(grids.of_kernel)
 
     @jax.jit
     def observe(state: Any, inputs: Any) -> Any:
-        tracer.trace(function, state, inputs)
-        return tracer.products
+        finder.trace(function, state, inputs)
+        return finder.products
 
     layers = tuple(layers_of(observe(state, inputs), has_data))
     sizes = {label_of(path): x.size for path, x in jax.tree.leaves_with_path(_parameters(model, state))}
-    return Summary(layers, {name: size for name, size in sizes.items() if name not in tracer.quantized})
+    return Summary(layers, {name: size for name, size in sizes.items() if name not in finder.quantized})
 
 
 def _parameters(model: Any, state: Any) -> Any:
@@ -107,7 +111,10 @@ class Summary:
     def totals(self) -> dict[str, int]:
         """The sums of `weights`, `weight_bytes`, `macs` and `bit_operations`. A tied weight counts once."""
         records = self.records
-        stored = {(layer.weight.source.label, layer.index): row for layer, row in zip(self._layers, records)}.values()
+        stored = {
+            (layer.weight.origin.label, layer.index[: layer.weight.origin.scanned]): row
+            for layer, row in zip(self._layers, records)
+        }.values()
         sizes = {key: sum(row[key] for row in stored) for key in ("weights", "weight_bytes")}
         return sizes | {key: sum(row[key] for row in records) for key in ("macs", "bit_operations")}
 

@@ -51,6 +51,13 @@ def round_mantissa(x: Array, *, bits: int, mode: str) -> Array:
     return round_float(x, bits, 127, mode)
 
 
+def top_of(exponent_bits: Array, mantissa_bits: Array, bias: Array, max_val: Array) -> Array:
+    """The largest magnitude of a format: `max_val`, unless the fields cannot reach it."""
+    largest_mantissa = 2 - power_of_two(-jnp.minimum(mantissa_bits, jnp.finfo(mantissa_bits.dtype).nmant))
+    largest = largest_mantissa * power_of_two(power_of_two(exponent_bits) - 1 - bias)
+    return jnp.where(max_val <= largest, max_val, largest)
+
+
 def limit(x: Array, top: Array, overflow: str = "saturate") -> Array:
     """Replaces what exceeds ±`top` with ±`top`, ±inf or NaN."""
     if overflow == "saturate":
@@ -134,9 +141,7 @@ def _whole(name: str, x: Array, low: int, high: int) -> Array:
 @kernel
 def _float_quant(*arrays: Array, mode: str, overflow: str, small: bool, masked: bool) -> Array:
     x, scale, exponent_bits, mantissa_bits, bias, max_val = widen(*arrays[:6])
-    largest_mantissa = 2 - power_of_two(-jnp.minimum(mantissa_bits, jnp.finfo(x.dtype).nmant))
-    largest = largest_mantissa * power_of_two(power_of_two(exponent_bits) - 1 - bias)
-    top = jnp.where(max_val <= largest, max_val, largest)
+    top = top_of(exponent_bits, mantissa_bits, bias, max_val)
 
     def snap(v: Array, _low: Array, top: Array, mantissa_bits: Array, bias: Array, key: Array) -> Array:
         rounded = round_float(v, mantissa_bits, bias, mode, key, small)

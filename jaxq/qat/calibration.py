@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 from rich.console import Console
@@ -34,7 +36,7 @@ def calibrate(
 
     Args:
         model: What `quantize` returned, or a module with `Quantizer`s.
-        batches: Each an array, or a tuple of the model's arguments.
+        batches: Each an array, or a tuple of the model's arguments. They hold no labels.
         variables: For a Linen model, its variables. Those of the float model will do.
         method: `"mse"`, `"percentile"` or `"minmax"`, in place of each `Spec`'s own.
         percentile: Likewise. It implies the method.
@@ -61,12 +63,23 @@ def calibrate(
 
 
 def _arguments(batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
-    console, count = Console(stderr=True), 0
+    console, count, finite, varied = Console(stderr=True), 0, False, False
     for batch in track(batches, "Calibrating", console=console, transient=True, disable=not console.is_terminal):
         count += 1
+        batch = jax.tree.map(lambda x: np.asarray(x) if _is_foreign(x) else x, batch)
+        for x in () if varied else jax.tree.leaves(batch):
+            finite |= bool(jnp.isfinite(x).any())
+            varied |= bool((jnp.isfinite(x) & (x != 0)).any())
         yield batch if isinstance(batch, tuple) else (batch,)
-    if not count:
-        raise JaxqError("calibrate got no batches")
+    if not finite:
+        raise JaxqError("calibrate got no finite value" if count else "calibrate got no batches")
+    if not varied:
+        warnings.warn("calibrate got only zeros, so that the first ranges are empty", stacklevel=4)
+
+
+def _is_foreign(x: Any) -> bool:
+    """As a torch tensor is."""
+    return hasattr(x, "__array__") and not isinstance(x, jax.Array | np.ndarray)
 
 
 def _calibrate_nnx(
@@ -80,7 +93,11 @@ def _calibrate_nnx(
 
     @nnx.jit
     def observe(observer: Any, batch: Any) -> None:
-        observer(*batch, **options)
+        try:
+            observer(*batch, **options)
+        except TypeError as error:
+            error.add_note(f"calibrate passed {len(batch)} argument(s): a tuple is spread, so leave labels out of it")
+            raise
 
     for batch in batches:
         observe(observer, batch)

@@ -12,7 +12,7 @@ from jaxq.ops.arguments import Array
 from jaxq.ops.kernel import Call
 from jaxq.qat.functional import functional
 from jaxq.qat.quantizer import quantizers_of
-from jaxq.qat.tracing import Source, Tracer
+from jaxq.qat.tracing import Origin, ProductFinder
 
 
 def model_size(model: nnx.Module) -> Array:
@@ -23,22 +23,22 @@ def model_size(model: nnx.Module) -> Array:
     return sum(jnp.mean(jnp.float32(q.bits)) * float(q.size or 0) for q in weights)
 
 
-def bit_operations(model: Any, *inputs: Any, variables: Any = None) -> Array:
+def bit_operations(model: Any, *example_inputs: Any, variables: Any = None) -> Array:
     """The multiplications of one call, each times the bit widths of both its operands. Float counts as 32.
 
-    Only the shapes and types of `inputs` count. A Linen model needs its `variables`.
+    Only the shapes and types of `example_inputs` count. A Linen model needs its `variables`.
     """
     function, state = functional(model, variables, guess_ranges=True)
 
-    def bits(source: Source) -> Array:
-        return 32.0 if source.grid is None else source.grid
+    def bits(origin: Origin) -> Array:
+        return 32.0 if origin.grid is None else origin.grid
 
     @jax.jit  # which drops all that the widths do not depend on
     def count(state: Any) -> Array:
-        (tracer := Tracer(width_of)).trace(function, state, jax.tree.map(jnp.zeros_like, inputs))
+        (finder := ProductFinder(width_of)).trace(function, state, jax.tree.map(jnp.zeros_like, example_inputs))
         costs = (
             float(p.multiplications * math.prod(p.scans)) * jnp.mean(bits(p.operands[0]) * bits(p.operands[1]))
-            for p in tracer.products
+            for p in finder.products
         )
         return sum(costs, jnp.float32(0))
 

@@ -44,10 +44,11 @@ class KernelHook(LayerQuantizers):
     """A layer's `promote_dtype`."""
 
     wrapped: Callable[..., Any]
+    notes_steps: bool
 
     def __call__(self, arrays: tuple[Any, ...], **options: Any) -> Any:
         arrays = tuple(self.wrapped(arrays, **options))
-        return layers.quantize_promoted(self.functions, self.bias_bits, arrays)
+        return layers.quantize_promoted(self.functions, self.bias_bits, arrays, self.notes_steps)
 
 
 class AttentionHook(LayerQuantizers):
@@ -114,7 +115,8 @@ def _installer(layer: Any, attribute: str, hook_type: Any, site: Site, weighted:
         hook.wrapped = _unhooked(earlier)
         for quantizer in hook.quantizers.values():
             quantizer.shard_like(kernel_of(weighted)[0], per_channel=quantizer.scheme.is_weight)
-        for field, value in products.settings(kind_of(layer), layer).items():
+        hook.notes_steps = products.takes_steps(settings := products.settings(kind_of(layer), layer))
+        for field, value in settings.items():
             setattr(layer, field, value)
         setattr(layer, attribute, nnx.data(hook) if hook.names else hook.wrapped)
 

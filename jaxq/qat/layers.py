@@ -67,31 +67,32 @@ class Site:
 
 
 def quantize_operands(
-    quantizers: Mapping[str, Quantize], bias_bits: int | None, x: Any, w: Array, bias: Any
+    quantizers: Mapping[str, Quantize], bias_bits: int | None, x: Any, w: Array, bias: Any, *, notes_steps: bool = False
 ) -> tuple[Any, ...]:
-    input_scale = input_bits = least = None
-    if x is not None and "input" in quantizers:
-        x, input_scale, _, input_bits = quantizers["input"](x)
-    if on_grid := bias_bits and bias is not None and input_scale is not None:
+    inputs = quantizers["input"](x) if x is not None and "input" in quantizers else Result(x, None, {})
+    least = None
+    if on_grid := bias_bits and bias is not None and inputs.scale is not None:
         # The grid must reach the bias, even in a channel whose weights are all zero.
-        least = lax.stop_gradient(abs(bias).astype(np.float32) / (input_scale * 2.0 ** ((bias_bits or 0) - 2)))
-    if "weight" in quantizers:
-        w, weight_scale, _, weight_bits = quantizers["weight"](w, least)
-        if input_bits and weight_bits and input_scale is not None and weight_scale is not None:
-            products.note_steps(x, w, input_scale, weight_scale, small=max(input_bits, weight_bits) < 8)
+        least = lax.stop_gradient(abs(bias).astype(np.float32) / (inputs.scale * 2.0 ** ((bias_bits or 0) - 2)))
+    weights = quantizers["weight"](w, least) if "weight" in quantizers else Result(w, None, {})
     if on_grid:
-        scale = lax.stop_gradient(multiply(input_scale, weight_scale))
+        scale = lax.stop_gradient(multiply(inputs.scale, weights.scale))
         bias = ops.int_quant(
             bias, scale.reshape(bias.shape if scale.size > 1 else ()), 0, bias_bits, clamp="straight_through"
         )
-    return x, w, bias
+    if notes_steps:
+        products.note_steps(inputs, weights)
+    return inputs.values, weights.values, bias
 
 
-def quantize_promoted(quantizers: Mapping[str, Quantize], bias_bits: int | None, arrays: Any) -> tuple[Any, ...]:
+def quantize_promoted(
+    quantizers: Mapping[str, Quantize], bias_bits: int | None, arrays: Any, notes_steps: bool
+) -> tuple[Any, ...]:
     """What a layer's `promote_dtype` gave: input, kernel and bias, or an embedding with or without a query."""
     if len(arrays) == 1:
         return quantize_operands(quantizers, None, None, arrays[0], None)[1:2]
-    return quantize_operands(quantizers, bias_bits, *(*arrays, None)[:3])[: len(arrays)]
+    x, w, bias = (*arrays, None)[:3]
+    return quantize_operands(quantizers, bias_bits, x, w, bias, notes_steps=notes_steps)[: len(arrays)]
 
 
 def kernel_operands(kind: str, layer: Any, kernel: tuple[int, ...]) -> dict[str, Operand]:

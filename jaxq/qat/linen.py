@@ -104,7 +104,9 @@ class QuantizedLinen(linen.Module):
             arrays = original(*arrays, **options)
             kernel, has_bias = arrays[min(1, len(arrays) - 1)], len(arrays) > 2 and arrays[2] is not None
             site = Site(path, layers.kernel_operands(kind or "", layer, kernel.shape), has_bias)
-            return layers.quantize_promoted(quantizers(site), site.bias_bits(formats), arrays)
+            return layers.quantize_promoted(
+                quantizers(site), site.bias_bits(formats), arrays, products.takes_steps(fields)
+            )
 
         @functools.wraps(original)  # the layer passes the keywords that it finds in the signature
         def attention(*arrays: Array, **options: Any) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
 from jax import lax
 
 from jaxq.errors import JaxqError
@@ -102,8 +103,14 @@ class Quantizer(nnx.Module):
 
     def update(self, values: State) -> None:
         parts = self.parts
-        for name, value in values.items():
-            parts[name].set_value(value)
+        try:
+            for name, value in values.items():
+                parts[name].set_value(value)
+        except TraceContextError as error:
+            error.add_note(
+                f"{self.label} sets its range in train mode: use nnx.jit and nnx.grad, or jaxq.calibrate first"
+            )
+            raise
 
     @property
     def bits(self) -> Array:

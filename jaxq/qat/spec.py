@@ -128,7 +128,12 @@ def _format_of(format: Any) -> int | str | DataType:
         return choice("an MX format", format.lower().replace("_", ""), _MX_ELEMENTS)
     if not isinstance(format, str | DataType | np.dtype | type):
         raise TypeError(f"a format is a bit width, a datatype, its name or a Spec, not {format!r}")
-    return datatype(format)
+    try:
+        return datatype(format)
+    except JaxqError as error:
+        raise JaxqError(
+            f"{error}. A format may also be a bit width, as a number, or mxfp8, mxfp6, mxfp4 or mxint8"
+        ) from None
 
 
 def _require(condition: Any, message: str) -> None:
@@ -170,11 +175,18 @@ class Formats(NamedTuple):
     bias: int | Literal["auto"] | None
 
 
+def _matches(pattern: re.Pattern[str], path: str) -> bool:
+    """A pattern may start with a slash, as the names of ONNX nodes do."""
+    return bool(pattern.fullmatch("/" * pattern.pattern.startswith("/") + path))
+
+
 class Policy:
     """The formats for each layer, keeping track of which rules found one."""
 
     def __init__(self, weights: Any, activations: Any, bias: Any, rules: Sequence[Rule] | Rule) -> None:
         self._rules = (rules,) if isinstance(rules, Rule) else tuple(rules)
+        if not all(isinstance(rule, Rule) for rule in self._rules):
+            raise TypeError(f"rules must be a list of jaxq.Rule(pattern, weights=..., activations=...), not {rules!r}")
         self._patterns, self._formats = [], []
         for rule in (*self._rules, Rule(".*")):
             given = (rule.weights, rule.activations, rule.bias)
@@ -188,16 +200,17 @@ class Policy:
                 raise JaxqError(f"the rule {rule.pattern!r} is no regular expression: {error}") from None
 
     def _first(self, path: str) -> int:
-        return next(index for index, pattern in enumerate(self._patterns) if pattern.fullmatch(path))
+        return next(index for index, pattern in enumerate(self._patterns) if _matches(pattern, path))
 
     def formats(self, path: str) -> Formats:
         return self._formats[self._first(path)]
 
     def check(self, paths: Sequence[str]) -> None:
         """Refuses a model without layers, and a rule that has no effect on it."""
-        _require(bool(paths), "the model has no layer that jaxq can quantize; place jaxq.Quantizer by hand")
+        advice = "if its file has quantizers, train it as it is, and otherwise place jaxq.Quantizer by hand"
+        _require(bool(paths), f"the model has no layer in float that jaxq can quantize; {advice}")
         used = set(map(self._first, paths))
         for index, rule in enumerate(self._rules):
-            shadowed = " that an earlier rule leaves" if any(map(self._patterns[index].fullmatch, paths)) else ""
+            shadowed = " that an earlier rule leaves" if any(_matches(self._patterns[index], p) for p in paths) else ""
             some = ", ".join(map(repr, paths[:12])) + ", ..." * (len(paths) > 12)
             _require(index in used, f"the rule {rule.pattern!r} matches the whole path of no layer{shadowed}: {some}")

@@ -29,7 +29,7 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Origin:
     """Where a tensor comes from."""
 
     grid: Any = None  # what `describe` made of its quantizer
@@ -44,101 +44,105 @@ class Source:
 class Product:
     """Inside scans, each array of its operands' grids has a leading axis for each of them."""
 
-    operands: tuple[Source, Source]
+    operands: tuple[Origin, Origin]
     kind: str = static()
     multiplications: int = static()  # in one step of the scans around it
     terms: int = static()  # in each sum, or in each row of a table
     scans: tuple[int, ...] = static(())
+    stacked: int = static(0)  # how many of the outer scans run over a stack of layers
     name: str = static("")
 
 
 @dataclasses.dataclass
-class Tracer:
+class ProductFinder:
     """Runs a function equation by equation. `describe` gets each quantizer's call, operands and result."""
 
     describe: Callable[[Call, list[Array], Array], Any]
     products: list[Product] = dataclasses.field(default_factory=list)
     quantized: set[str] = dataclasses.field(default_factory=set)  # the labels of weights that pass a quantizer
 
-    def trace(self, function: Callable[..., Any], state: Any, inputs: Sequence[Any]) -> list[Source]:
-        """Notes the products of `function(state, *inputs)`, and returns the sources of its results."""
+    def trace(self, function: Callable[..., Any], state: Any, inputs: Sequence[Any]) -> list[Origin]:
+        """Notes the products of `function(state, *inputs)`, and returns the origins of its results."""
         with jax.disable_jit(False):  # quantizers are known by their jit
             program = jax.make_jaxpr(function)(state, *inputs)
-        sources = [Source(label=label_of(path) or "weight") for path, _ in jax.tree.leaves_with_path(state)]
-        sources += [Source()] * len(jax.tree.leaves(inputs))
-        return self._walk(program, jax.tree.leaves((state, inputs)), sources)[1]
+        origins = [Origin(label=label_of(path) or "weight") for path, _ in jax.tree.leaves_with_path(state)]
+        origins += [Origin()] * len(jax.tree.leaves(inputs))
+        return self._walk(program, jax.tree.leaves((state, inputs)), origins)[1]
 
-    def _walk(self, program: Any, operands: Any, given: Sequence[Source]) -> tuple[list[Any], list[Source]]:
-        """Without `operands` nothing is computed, and only the sources are followed."""
+    def _walk(self, program: Any, operands: Any, given: Sequence[Origin]) -> tuple[list[Any], list[Origin]]:
+        """Without `operands` nothing is computed, and only the origins are followed."""
         jaxpr = getattr(program, "jaxpr", program)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(program, "consts", []), *(operands or []))))
-        sources = dict(zip(jaxpr.invars, given))
+        origins = dict(zip(jaxpr.invars, given))
 
-        def read(variables: Any) -> tuple[list[Any], list[Source]]:
+        def read(variables: Any) -> tuple[list[Any], list[Origin]]:
             pairs = [
-                (v.val, Source()) if isinstance(v, core.Literal) else (values.get(v), sources.get(v, Source()))
+                (v.val, Origin()) if isinstance(v, core.Literal) else (values.get(v), origins.get(v, Origin()))
                 for v in variables
             ]
-            return [value for value, _ in pairs], [source for _, source in pairs]
+            return [value for value, _ in pairs], [origin for _, origin in pairs]
 
         for equation in jaxprs.live_equations(jaxpr):
-            arrays, origins = read(equation.invars)
+            arrays, behind = read(equation.invars)
             if operands is None:
-                sources.update(zip(equation.outvars, self._follow(equation, origins)))
+                origins.update(zip(equation.outvars, self._follow(equation, behind)))
             else:
-                results, found = self._run(equation, arrays, origins)
+                results, found = self._run(equation, arrays, behind)
                 values.update(zip(equation.outvars, results))
-                sources.update(zip(equation.outvars, found))
+                origins.update(zip(equation.outvars, found))
         return read(jaxpr.outvars)
 
-    def _run(self, equation: Any, operands: list[Any], sources: list[Source]) -> tuple[list[Any], list[Source]]:
+    def _run(self, equation: Any, operands: list[Any], origins: list[Origin]) -> tuple[list[Any], list[Origin]]:
         name = equation.primitive.name
         if _quantizes(equation):
             (result,) = jaxprs.evaluate(equation, operands)
-            self.quantized.add(sources[0].label)
+            self.quantized.add(origins[0].label)
             grid = self.describe(jaxprs.kernel_call(equation), operands, result)  # type: ignore[arg-type]
-            return [result], [dataclasses.replace(sources[0], grid=grid)]
+            return [result], [dataclasses.replace(origins[0], grid=grid)]
         multiplies = name not in _PRODUCTS and jaxprs.contains(equation, lambda e: e.primitive.name in _PRODUCTS)
         if name in jaxprs.CALLS and (multiplies or jaxprs.contains(equation, _quantizes)):
-            return self._walk(jaxprs.body_of(equation), operands, sources)
+            return self._walk(jaxprs.body_of(equation), operands, origins)
         if multiplies and name == "scan":
-            return self._scan(equation, operands, sources), []
+            return self._scan(equation, operands, origins), []
         if multiplies and name in ("cond", "while"):
             count = len((body := jaxprs.body_of(equation)).in_avals)
-            self._walk(body, operands[len(operands) - count :], sources[len(sources) - count :])
+            self._walk(body, operands[len(operands) - count :], origins[len(origins) - count :])
         elif multiplies:
             raise JaxqError(f"cannot count the products inside the JAX primitive {name!r}")
-        return jaxprs.evaluate(equation, operands), self._follow(equation, sources)
+        return jaxprs.evaluate(equation, operands), self._follow(equation, origins)
 
-    def _follow(self, equation: Any, sources: list[Source]) -> list[Source]:
-        """The sources of an equation's results. Notes it if it is a product, or a lookup in a table."""
+    def _follow(self, equation: Any, origins: list[Origin]) -> list[Origin]:
+        """The origins of an equation's results. Notes it if it is a product, or a lookup in a table."""
         name, shapes = equation.primitive.name, [variable.aval.shape for variable in equation.invars]
-        if name in _PRODUCTS or (name == "gather" and sources[0].label):
+        if name in _PRODUCTS or (name == "gather" and origins[0].label):
             left, right = (
-                dataclasses.replace(source, size=variable.aval.size, dtype=variable.aval.dtype.name)
-                for source, variable in zip(sources, equation.invars)
+                dataclasses.replace(origin, size=variable.aval.size, dtype=variable.aval.dtype.name)
+                for origin, variable in zip(origins, equation.invars)
             )
             self.products.append(Product((left, right), _PRODUCTS.get(name, "Gather"), *_work(equation)))
-            return [Source(left.grid)] if name == "gather" else []
+            return [Origin(left.grid)] if name == "gather" else []
         if name in jaxprs.CALLS:
-            return self._walk(jaxprs.body_of(equation), None, sources)[1]
+            return self._walk(jaxprs.body_of(equation), None, origins)[1]
         if name in ("mul", "div") and shapes[0] == equation.outvars[0].aval.shape:  # by a factor, or by a mask
-            return [sources[0] if math.prod(shapes[1]) == 1 else dataclasses.replace(sources[0], grid=None)]
-        return sources[:1] if name in _KEEPS_THE_GRID else []
+            return [origins[0] if math.prod(shapes[1]) == 1 else dataclasses.replace(origins[0], grid=None)]
+        return origins[:1] if name in _KEEPS_THE_GRID else []
 
-    def _scan(self, equation: Any, operands: list[Any], sources: list[Source]) -> list[Any]:
+    def _scan(self, equation: Any, operands: list[Any], origins: list[Origin]) -> list[Any]:
         (fixed, carried), length = jaxprs.scan_layout(equation), equation.params["length"]
-        slices = [dataclasses.replace(source, scanned=source.scanned + 1) for source in sources[fixed + carried :]]
+        slices = [dataclasses.replace(origin, scanned=origin.scanned + 1) for origin in origins[fixed + carried :]]
 
         def step(carry: list[Any], xs: list[Any]) -> Any:
-            inner = Tracer(self.describe, [], self.quantized)
-            given = [*operands[:fixed], *carry, *xs], [*sources[:fixed], *[Source()] * carried, *slices]
+            inner = ProductFinder(self.describe, [], self.quantized)
+            given = [*operands[:fixed], *carry, *xs], [*origins[:fixed], *[Origin()] * carried, *slices]
             results, _ = inner._walk(equation.params["jaxpr"], *given)
             return results[:carried], (results[carried:], inner.products)
 
         first, xs = operands[fixed : fixed + carried], operands[fixed + carried :]
         last, (ys, products) = jax.lax.scan(step, first, xs, length, equation.params["reverse"])
-        self.products += [dataclasses.replace(product, scans=(length, *product.scans)) for product in products]
+        is_stack = any(origin.label for origin in slices)
+        self.products += [
+            dataclasses.replace(p, scans=(length, *p.scans), stacked=(p.stacked + 1) * is_stack) for p in products
+        ]
         return [*last, *ys]
 
 

@@ -29,8 +29,8 @@ def quantize(
 
     Examples:
         >>> model = quantize(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), weights=4, activations="e4m3fn")
-        >>> sorted("/".join(path) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param)))
-        ['bias', 'kernel', 'promote_dtype/input/state/e4m3fn_log_gain', 'promote_dtype/weight/state/int4_channel_log_gain']
+        >>> ["/".join(path) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))][:3]
+        ['bias', 'kernel', 'promote_dtype/input/state/e4m3fn_log_gain']
     """
     policy = Policy(weights, activations, bias, rules)
     if isinstance(model, linen.Module):

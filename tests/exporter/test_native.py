@@ -308,3 +308,23 @@ def test_saving(tmp_path, monkeypatch):
         jaxq.to_onnx(MLP(seed=1), x, path=path)
     assert sorted(tmp_path.iterdir()) == files
     assert_close(run_ort(path, x), model(x))
+
+
+def test_a_stack_with_dropout_and_a_misplaced_path():
+    @nnx.vmap
+    def block(key):
+        return nnx.Sequential(nnx.Linear(4, 4, rngs=(rngs := nnx.Rngs(key))), nnx.Dropout(0.5, rngs=rngs))
+
+    blocks, x = block(jax.random.split(jax.random.key(0), 2)), normal(3, 4)
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.blocks = blocks
+
+        def __call__(self, x):
+            return nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.blocks)
+
+    (model := Model()).eval()
+    assert_close(run_ort(jaxq.to_onnx(model, x), x), [model(x)])
+    with pytest.raises(jaxq.JaxqError, match="as path="):
+        jaxq.to_onnx(model, x, "model.onnx")

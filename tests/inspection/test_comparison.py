@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -70,3 +71,12 @@ def test_random_nodes_are_left_out_and_a_failing_reference_is_named():
     proto = parse(f"(float[2] x) => (float[2] y) {{ y = {QONNX}.BipolarQuant(x, s) }}", domains=[QONNX], s=1.0)
     with pytest.raises(jaxq.JaxqError, match="onnxruntime: it cannot run the model"):
         jaxq.compare(proto, normal(2), reference="onnxruntime")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_codes_of_types_that_numpy_lacks(dtype, replace):
+    graph = "(float[N] x) => (float[N] y) { a = Abs(x) q = QuantizeLinear(a, s, z) y = DequantizeLinear(q, s, z) }"
+    proto, x = parse(graph, s=1.0, z=np.zeros((), dtype)), np.float32([0.5, 1.0625, 3])
+    assert jaxq.compare(proto, x).verdict == "agree"
+    replace("Abs", lambda x: abs(x) * (1 + 2**-23))
+    assert jaxq.compare(proto, x).verdict == "tie"

@@ -115,7 +115,7 @@ def test_imported_graphs_of_other_kinds():
     graph = """(float[N, 4, 6] x) => (float[] y) {
         up = ConvTranspose<strides = [2]>(x, k)  states, last = GRU<hidden_size = 2>(up, w, r)  y = MatMul(last, m) }"""
     proto = parse(graph, k=normal(4, 3, 2), w=normal(1, 6, 12), r=normal(1, 6, 2), m=normal(2, 5))
-    summary = jaxq.summary(jaxq.quantize(jaxq.from_onnx(proto), 3, 8), normal(7, 4, 6))
+    summary = jaxq.summary(jaxq.quantize(jaxq.from_onnx(proto), 3, 8, rules=[jaxq.Rule("/y", 3)]), normal(7, 4, 6))
     assert by_layer(summary, "weight_dtype", "weights", "macs") == {
         "up": ("INT3", 24, 7 * 6 * 24),
         "states": ("FLOAT32", 72 + 12, 7 * 3 * (72 + 12)),

@@ -71,7 +71,7 @@ def test_learned_scales_get_ranges_and_gradients_under_jit(name):
     model = jaxq.quantize(build(), 4, 4)
     losses, gradients = fine_tune(model, [x], 0.5, steps=10, rate=1e-2)
     assert losses[-1] < losses[0]
-    gains = [g[...] for path, g in nnx.to_flat_state(gradients) if path[-1] == "log_gain"]
+    gains = [g[...] for path, g in nnx.to_flat_state(gradients) if path[-1].endswith("log_gain")]
     assert len(gains) == len(quantizers_of(model)) and all(np.any(gain) for gain in gains)
     model.eval()
     assert np.isfinite(jitted(model, x)[0]).all()
@@ -136,7 +136,7 @@ def test_linen_starts_from_float_variables_and_trains():
         updates, state = jax.jit(optimizer.update)(gradients, state, calibrated)
         calibrated, losses = optax.apply_updates(calibrated, updates), [*losses, loss]
     assert losses[-1] < losses[0] / 2
-    assert all(g.any() for path, g in traverse_util.flatten_dict(gradients).items() if path[-1] == "log_gain")
+    assert all(g.any() for path, g in traverse_util.flatten_dict(gradients).items() if path[-1].endswith("log_gain"))
 
 
 def test_linen_methods_are_quantized_too():
@@ -179,3 +179,10 @@ def test_an_imported_float_model(batch):
     model.train()
     losses, _ = fine_tune(model, [ids], source(ids), steps=30, rate=1e-2)
     assert losses[-1] < losses[0]
+
+
+def test_tracing_leaves_no_tracer_behind():
+    with jax.checking_leaks():
+        for layer in (nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.LinearGeneral(3, 2, rngs=nnx.Rngs(0))):
+            model = jaxq.quantize(layer, 4, jaxq.Spec(4, scaling="dynamic"))
+            assert jax.eval_shape(model, normal(5, 3)).shape == (5, 2)

@@ -282,3 +282,10 @@ def test_refusals(call, message):
 def test_an_unknown_option_is_a_type_error():
     with pytest.raises(TypeError, match="per_channel"):
         Spec(4, per_channel=True)
+
+
+def test_calibrating_on_nothing_usable():
+    with pytest.raises(jaxq.JaxqError, match="no finite value"):
+        jaxq.calibrate(jaxq.Quantizer(4), [np.full(3, np.nan, np.float32)])
+    with pytest.warns(UserWarning, match="only zeros"):
+        jaxq.calibrate(jaxq.Quantizer(4), [np.zeros(3, np.float32)])
