@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import os
 import pathlib
 import re
+import tempfile
 import warnings
 
 import jax
@@ -40,6 +42,8 @@ if unknown := set(options.suites) - set(SUITES):
     parser.error(f"unknown suite {unknown.pop()}; choose from {', '.join(SUITES)}")
 
 warnings.simplefilter("ignore")
+cache = tempfile.TemporaryDirectory()  # so that torch compiles afresh, as JAX does
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
 for name in options.suites or [name for name in SUITES if name != "onnx" or not options.quick]:
     cases, packages = SUITES[name]

@@ -21,15 +21,19 @@ EXAMPLE = pathlib.Path(__file__).parents[1] / "examples/digits_w4a4.onnx"
 
 
 def qonnx_models(rng):
+    from qonnx.core.modelwrapper import ModelWrapper
     from qonnx.core.onnx_exec import execute_onnx
 
-    for folder in sorted([*SHARED.glob("zoo_*"), *SHARED.glob("brevitas_fp4*")]):
+    for folder in sorted([*SHARED.glob("zoo_*"), *SHARED.glob("brevitas_fp*"), *SHARED.glob("brevitas_cnn*")]):
         model, proto = jaxq.from_onnx(folder / "model.onnx"), onnx.load(folder / "model.onnx")
         ((name, rows),) = read_case(max(folder.glob("io*.npz")))[0].items()
         for batch in (1, int(rng.integers(32, 128)) if rng else 64):
-            x = np.resize(rows, (batch, *rows.shape[1:]))
-            peer = functools.partial(execute_onnx, qonnx_model(proto, x), {name: x})
-            yield Case(f"{folder.name}, batch {batch}", functools.partial(model, jnp.asarray(x)), {"qonnx": peer})
+            x, wide = np.resize(rows, (batch, *rows.shape[1:])), ModelWrapper(proto, make_deepcopy=True)
+            for node in wide.get_nodes_by_op_type("Reshape"):  # which may have the file's batch size baked in
+                if (shape := wide.get_initializer(node.input[1])) is not None and shape[0] > 0:
+                    wide.set_initializer(node.input[1], np.array([batch, *shape[1:]]))
+            peer = functools.partial(execute_onnx, qonnx_model(wide.model, x), {name: x})
+            yield Case(f"{folder.name}, batch {batch}", functools.partial(model, jnp.asarray(x)), {"qonnx": peer}, 0.02)
 
 
 def statically_quantized(path, images):

@@ -17,7 +17,7 @@ from jaxq.importer.ops.packed import Packing
 from jaxq.importer.scales import rescaling
 from jaxq.importer.values import Codes, floats, plain
 from jaxq.ops.arguments import Array, is_float
-from jaxq.ops.arithmetic import divide, fence, nonzero, widen
+from jaxq.ops.arithmetic import divide, fence, in_long_rows, nonzero, widen
 from jaxq.ops.linear import CODE_TYPES, along_axis, to_codes
 
 Tensors = Mapping[str, Array]
@@ -58,7 +58,7 @@ class Encoding:
         if self.block_size:
             codes = along_axis(quantize, weight, *self._line(tensors), axis=self.axis, block_size=self.block_size)
         else:
-            codes = quantize(*widen(weight, *self._line(tensors)))
+            codes = in_long_rows(quantize, *widen(weight, *self._line(tensors)))
         if self.dtype == np.int32:
             return Codes.of(codes.astype(np.int32) + tensors.get(self.remainder, 0), codes)
         if self.packing or self.dtype in CODE_TYPES.values():

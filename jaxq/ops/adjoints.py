@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxq.ops.arguments import Array
+from jaxq.ops.sharding import is_local
 
 Map = Callable[..., Array]  # (what it is linear in, *fixed arrays)
 
@@ -27,12 +28,6 @@ def with_adjoint(plain: Map, adjoint: Map, tangent: Array, *fixed: Array) -> Arr
     if not all(map(is_local, (tangent, *fixed))):
         return plain(tangent, *fixed)
     return _linear.bind(tangent, *fixed, plain=plain, adjoint=adjoint)
-
-
-def is_local(x: Array) -> bool:
-    """Whether the array's type has fixed sizes and no sharding, so that tuned code may reshape it freely."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
-    return not any(m.explicit_axes or m.manual_axes for m in meshes) and all(isinstance(n, int) for n in x.shape)
 
 
 def _plain(*operands: Array, plain: Map, adjoint: Map) -> Array:

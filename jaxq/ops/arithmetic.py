@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxq.ops.arguments import Array, is_float
 from jaxq.ops.kernel import kernel
+from jaxq.ops.sharding import is_local
 
 
 def widen(x: Array, *others: Array) -> list[Array]:
@@ -25,6 +26,16 @@ def align(*arrays: Array) -> list[Array]:
     """Prepends axes, so that broadcasting works under `jax.numpy_rank_promotion("raise")` too."""
     rank = max(array.ndim for array in arrays)
     return [lax.expand_dims(a, range(rank - a.ndim)) if 0 < a.ndim < rank else a for a in arrays]
+
+
+def in_long_rows(function: Callable[..., Array], x: Array, *parameters: Array) -> Array:
+    """Applies an elementwise `function` to aligned arrays. The CPU vectorizes the last axis only, and ONNX's kernels
+    end in short ones, so those are merged with the axis before them."""
+    is_kernel = x.ndim >= 4 and all(isinstance(n, int) and n < 8 for n in x.shape[-2:]) and is_local(x)
+    if not is_kernel or any(math.prod(p.shape[-3:]) != 1 for p in jax.tree.leaves(parameters)):
+        return function(x, *parameters)
+    y = function(lax.collapse(x, x.ndim - 3), *jax.tree.map(lambda p: p.reshape(p.shape[:-2]), parameters))
+    return y.reshape(*y.shape[:-1], *x.shape[-3:])
 
 
 def round_to(x: Array, dtype: Any) -> Array:
@@ -42,6 +53,13 @@ def cast(x: Array, dtype: Any) -> Array:
 def through_bits(x: Array) -> Array:
     bits = bits_of(x)
     return lax.bitcast_convert_type(jnp.where(_never(bits), 0, bits), x.dtype)
+
+
+def whole_to(codes: Array, dtype: Any) -> Array:
+    """Casts floats that hold values of `dtype`. XLA's own cast to a short integer spends its time on the others."""
+    if codes.dtype != np.float32 or np.dtype(dtype).kind not in "iu" or not isinstance(codes, jax.Array):
+        return codes.astype(dtype)
+    return bits_of(lax.stop_gradient(codes) + 1.5 * 2**23).astype(dtype)  # which puts them in the lowest bits
 
 
 def perturbed(tangent: Array) -> bool:

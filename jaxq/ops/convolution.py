@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.ops.adjoints import channel_sums, is_local, with_adjoint
+from jaxq.ops.adjoints import channel_sums, with_adjoint
 from jaxq.ops.arguments import Array
 from jaxq.ops.arithmetic import align, perturbed
+from jaxq.ops.sharding import is_local
 from jaxq.ops.windows import Window, pad_image, taps_of
 
 _MOST_UNROLLED = 49  # taps of a kernel, or inputs of a window, that are written out one by one

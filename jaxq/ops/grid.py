@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.ops.arguments import Array, choice
-from jaxq.ops.arithmetic import divide, fence, perturbed
+from jaxq.ops.arithmetic import divide, fence, in_long_rows, perturbed
 
 Clamp = Literal["masked", "straight_through"]
 # (x / scale + zero_point, low, high, *details) -> (the code, the value that is tested against the bounds)
@@ -20,8 +20,13 @@ def is_masked(clamp: Clamp) -> bool:
     return choice("clamp", clamp, ("masked", "straight_through")) == "masked"
 
 
+def to_grid(snap: Snap, masked: bool, x: Array, *parameters: Array) -> Array:
+    """The parameters are the scale, the zero point, the lowest and the highest code, and details for `snap`."""
+    return in_long_rows(functools.partial(_to_grid, snap, masked), x, *parameters)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def to_grid(
+def _to_grid(
     snap: Snap,
     masked: bool,
     x: Array,
@@ -38,7 +43,7 @@ def to_grid(
 def _to_grid_jvp(snap: Snap, masked: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, scale, zero_point, low, high, *details = primals
     dx, dscale, dzero_point, dlow, dhigh = tangents[:5]
-    y = to_grid(snap, masked, *primals)
+    y = _to_grid(snap, masked, *primals)
 
     def snapped(x: Array, scale: Array) -> tuple[Array, Array, Array, Array]:
         """The quotient of negated operands is the same, but XLA would store one that it knew to be shared."""
@@ -63,4 +68,4 @@ def _to_grid_jvp(snap: Snap, masked: bool, primals: Any, tangents: Any) -> tuple
     return y, dy
 
 
-to_grid.defjvp(_to_grid_jvp, symbolic_zeros=True)
+_to_grid.defjvp(_to_grid_jvp, symbolic_zeros=True)

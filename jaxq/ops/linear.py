@@ -12,7 +12,7 @@ from jaxq.datatypes import FloatType, datatype
 from jaxq.errors import JaxqError
 from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import cast, clip, divide, multiply, round_to, widen, with_gradient_of
+from jaxq.ops.arithmetic import cast, divide, multiply, round_to, whole_to, widen, with_gradient_of
 from jaxq.ops.grid import Clamp, is_masked
 from jaxq.ops.kernel import kernel
 from jaxq.ops.minifloat import limit, round_float
@@ -100,7 +100,7 @@ def _quantize_linear(
         return to_codes(quotient, zero_point, dtype, saturate=saturate, masked=masked)
 
     codes = along_axis(quantize, *arrays, axis=axis, block_size=block_size)
-    return codes if float_codes else codes.astype(dtype)
+    return codes if float_codes else whole_to(codes, dtype)
 
 
 def to_codes(x: Array, zero_point: Array, dtype: Any, *, saturate: bool = True, masked: bool = True) -> Array:
@@ -114,7 +114,7 @@ def to_codes(x: Array, zero_point: Array, dtype: Any, *, saturate: bool = True, 
     else:
         rounded = round_through(x) + zero_point
         low, high = float(target.min), float(target.max)
-        codes = clip(jnp.where(jnp.isnan(rounded), low, rounded), low, high)
+        codes = jnp.where(rounded > high, high, jnp.where(rounded >= low, rounded, low))  # NaN gives the lowest
     return codes if masked else with_gradient_of(codes, rounded)
 
 

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.ops.adjoints import is_local
 from jaxq.ops.arguments import Array, is_traced
 from jaxq.ops.arithmetic import align, in_own_loop
 from jaxq.ops.convolution import Conv, stored_rows
+from jaxq.ops.sharding import is_local
 from jaxq.ops.windows import pad_image
 
 MOST_TERMS = 2**31 // 255**2  # how many products of 9-bit differences int32 sums without overflow

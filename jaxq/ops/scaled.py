@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.ops.adjoints import is_local, with_adjoint
+from jaxq.ops.adjoints import with_adjoint
 from jaxq.ops.arguments import Array
-from jaxq.ops.arithmetic import align, multiply, round_to
+from jaxq.ops.arithmetic import align, multiply, round_to, whole_to
 from jaxq.ops.convolution import Conv, ambient_precision, bilinear_tangent
 from jaxq.ops.products import MOST_TERMS, int8_conv
+from jaxq.ops.sharding import is_local
 from jaxq.ops.windows import taps_of
 
 _NAN = np.int8(-128)  # stands for NaN among codes of up to 7 bits
@@ -112,4 +113,4 @@ def _rescaled(sums: Array, steps: Steps) -> Array:
 
 def _int8(values: Array, step: Array) -> Array:
     codes = jnp.round(_unscaled(values, step))
-    return jnp.where(jnp.isnan(codes), _NAN, codes).astype(np.int8)
+    return whole_to(jnp.where(jnp.isnan(codes), _NAN, codes), np.int8)

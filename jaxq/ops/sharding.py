@@ -15,6 +15,12 @@ def partition_of(x: Array) -> PartitionSpec:
     return jax.typeof(x).sharding.spec
 
 
+def is_local(x: Array) -> bool:
+    """Whether the array's type has fixed sizes and no sharding, so that tuned code may reshape it freely."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    return not any(m.explicit_axes or m.manual_axes for m in meshes) and all(isinstance(n, int) for n in x.shape)
+
+
 def pick(spec: Any, axes: Sequence[int | None]) -> tuple[Any, ...]:
     """The entries of `spec` for these axes. None stands for an axis that is not split."""
     return tuple(None if axis is None or axis >= len(spec) else spec[axis] for axis in axes)

@@ -14,7 +14,7 @@ from jaxq.importer.registry import MICROSOFT, op
 from jaxq.importer.values import Codes, dtype_of, floats, is_static, plain
 from jaxq.ops import products
 from jaxq.ops.arguments import Array, is_float, scale_of
-from jaxq.ops.arithmetic import divide, fence, multiply, nonzero
+from jaxq.ops.arithmetic import divide, fence, multiply, nonzero, whole_to
 from jaxq.ops.linear import to_codes
 
 
@@ -98,7 +98,8 @@ def along_columns(parameter: Any) -> Array:
 
 def int8_codes(codes: Any) -> Array:
     """As int8 or uint8."""
-    return floats(codes).astype(np.uint8 if codes.dtype == np.uint8 else np.int8)
+    dtype = np.uint8 if codes.dtype == np.uint8 else np.int8
+    return whole_to(codes.values, dtype) if isinstance(codes, Codes) else codes.astype(dtype)
 
 
 def whole_zero_point(zero_point: Any) -> Array:
@@ -111,7 +112,7 @@ def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any =
     surrogate = jnp.matmul(floats(a) - a_zero_point, floats(b) - b_zero_point)
     if is_float(a.dtype) or is_float(b.dtype):
         return Codes(surrogate, np.dtype(np.float32))
-    left, right = jnp.atleast_2d(plain(a)), plain(b)[:, None] if b.ndim == 1 else plain(b)
+    left, right = jnp.atleast_2d(int8_codes(a)), int8_codes(b)[:, None] if b.ndim == 1 else int8_codes(b)
     exact = products.integer_matmul(left, jnp.asarray(right), a_zero_point, b_zero_point)
     return Codes.of(exact.reshape(surrogate.shape), surrogate)
 
