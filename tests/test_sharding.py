@@ -68,9 +68,8 @@ def test_functions_move_no_data(mesh):
         per_channel = jnp.arange(1.0, 9) / 8
         functions = FUNCTIONS | {
             "reflect": lambda x, s: jaxq.pad(x, [2, 1], "reflect", axes=[2]),
-            "per axis": lambda x, s: jaxq.dequantize_linear(
-                jaxq.quantize_linear(x, s * per_channel, float_codes=True), s
-            ),
+            "per axis": lambda x, s: jaxq.quantize_linear(x, s * per_channel, float_codes=True),
+            "per axis, back": lambda x, s: jaxq.dequantize_linear(x, s * per_channel),
             "blocks": lambda x, s: jaxq.dequantize_linear(x, s + abs(x[..., ::4]), axis=2, block_size=4),
             "thresholds": lambda x, s: jaxq.multi_threshold(x, s * per_channel[:, None] * jnp.arange(40), axis=1),
         }
