@@ -21,6 +21,9 @@ from jaxq.ops.sharding import is_local
 from jaxq.ops.windows import Window, pad_image, taps_of
 
 _MOST_UNROLLED = 49  # taps of a kernel, or inputs of a window, that are written out one by one
+_STRIP = 2**21  # elements of laid-out windows that a kernel's gradient works on at a time
+# Until JAX 0.11, the CPU's convolutions gave up to 64 outputs one thread, and were up to 6 times slower without pads.
+SLOW_LIBRARY = jax.__version_info__ < (0, 11)
 
 
 class Conv(NamedTuple):
@@ -81,17 +84,45 @@ class Conv(NamedTuple):
     def depthwise(self, x: Array, kernel: Array) -> Array:
         return _weighted_sum(taps_of(x, self.windows, 1), kernel.reshape(self.taps, -1))
 
+    def spare_rows(self, kernel: Array) -> int:
+        """Rows to compute and drop, so that a `SLOW_LIBRARY` sees pads, or a result taller than it takes."""
+        first, *others = self.windows
+        if not SLOW_LIBRARY or len(others) > 1 or max(kernel.shape[-2:]) <= 16 or first.count > first.size:
+            return 0
+        if first.stride == 1 and kernel.shape[-1] <= 64 and 4 * (first.size + 1) <= 5 * first.count:
+            return first.size + 1 - first.count
+        return int(first.count >= 8 and all(w.padded == w.size for w in self.windows))
+
+    def with_spare_rows(self, x: Array, kernel: Array) -> Array:
+        first, *others = self.windows
+        taller = self._replace(windows=(first.extended(self.spare_rows(kernel)), *others))
+        return taller.native(x, kernel)[:, : first.count]
+
+    def is_written_out(self, x: Array, kernel: Array) -> bool:
+        return self.unrolls(x) or self.has_few_rows(x, kernel)
+
     def by_platform(self, x: Array, kernel: Array) -> Array:
-        if not (is_local(x) and (self.unrolls(x) or self.has_few_rows(x, kernel))):
+        if not (is_local(x) and (self.is_written_out(x, kernel) or self.spare_rows(kernel))):
             return self.native(x, kernel)
-        unrolled = self.depthwise if self.groups > 1 else self.as_matmul
-        return lax.platform_dependent(x, kernel, cpu=unrolled, default=self.native)
+        dense = self.as_matmul if self.is_written_out(x, kernel) else self.with_spare_rows
+        return lax.platform_dependent(x, kernel, cpu=self.depthwise if self.groups > 1 else dense, default=self.native)
 
     def by_input(self, dx: Array, kernel: Array) -> Array:
         """The change of the result with the input."""
-        if self.groups == 1 or any(min(w.stride, w.dilation) > 1 for w in self.windows):
+        if self.groups > 1 and all(min(w.stride, w.dilation) == 1 for w in self.windows):
+            return with_adjoint(
+                self.by_platform, functools.partial(_depthwise_input_gradient, self.windows), dx, kernel
+            )
+        if self.is_written_out(dx, kernel):
             return self.by_platform(dx, kernel)
-        return with_adjoint(self.by_platform, functools.partial(_depthwise_input_gradient, self.windows), dx, kernel)
+        if all(w.stride == 1 and max(w.begin, w.end) < w.span for w in self.windows):
+            return with_adjoint(self.native, self.input_gradient, dx, kernel)
+        return self.native(dx, kernel)
+
+    def input_gradient(self, cotangent: Array, kernel: Array) -> Array:
+        """Of a dense convolution with strides of 1."""
+        backwards = self._replace(windows=tuple(w.backwards for w in self.windows))
+        return backwards.with_spare_rows(cotangent, jnp.flip(kernel, range(len(self.windows))).mT)
 
     def by_kernel(self, dkernel: Array, x: Array) -> Array:
         """The change of the result with the kernel."""
@@ -102,6 +133,8 @@ class Conv(NamedTuple):
     def kernel_gradient(self, cotangent: Array, x: Array) -> Array:
         """A product for each tap. The loop keeps XLA from computing the operands anew, or storing them, for each."""
         windows, taps = self.windows, [w.taps for w in self.windows]
+        if self.groups == 1 and len(windows) > 1 and windows[-1].stride == 1:
+            return _crossed_kernel_gradient(windows, cotangent, x)
         padded = pad_image(x, windows, 1)
         reach = (len(x), *((w.count - 1) * w.stride + 1 for w in windows), x.shape[-1])
 
@@ -147,6 +180,32 @@ _compiled = jax.jit(_tuned, static_argnums=0)
 
 def _weighted_sum(taps: Any, weights: Any) -> Array:
     return functools.reduce(jnp.add, (jnp.multiply(*align(tap, weight)) for tap, weight in zip(taps, weights)))
+
+
+def _crossed_kernel_gradient(windows: tuple[Window, ...], cotangent: Array, x: Array) -> Array:
+    """Lays out the last axis's taps from the cotangent, and the others from the image.
+
+    One wide product then gives all taps, and for a 3x3 kernel each operand is copied 3 times and not 9. The loop
+    over strips of rows keeps the copies in the cache.
+    """
+    first, *middle, last = windows
+    taps = [w.taps for w in windows]
+    widths = math.prod(taps[:-1]) * x.shape[-1], last.taps * cotangent.shape[-1]
+    strips = min(-(-cotangent.size // cotangent.shape[-1] * sum(widths) // _STRIP), first.count)
+    rows = -(-first.count // strips)
+    x = pad_image(x, [first.extended(spare := -first.count % rows)], 1)
+    cotangent = pad_image(cotangent, [Window(first.count, 1, 1, 1, 0, spare)], 1)
+    strip = first.unpadded._replace(size=(rows - 1) * first.stride + first.span)
+
+    def add_strip(total: Array, row: Array) -> tuple[Array, None]:
+        seen = lax.dynamic_slice_in_dim(x, row * first.stride, strip.size, 1, allow_negative_indices=False)
+        sent = lax.dynamic_slice_in_dim(cotangent, row, rows, 1, allow_negative_indices=False)
+        seen = jnp.concatenate(taps_of(seen, [strip, *middle], 1), -1).astype(total.dtype)
+        sent = jnp.concatenate(taps_of(sent, [last.backwards], len(windows))[::-1], -1)
+        return total + seen.reshape(-1, widths[0]).T @ sent.reshape(-1, widths[1]), None
+
+    total, _ = lax.scan(add_strip, jnp.zeros(widths, cotangent.dtype), jnp.arange(0, first.count, rows))
+    return total.reshape(*taps[:-1], x.shape[-1], last.taps, -1).swapaxes(-3, -2)
 
 
 def _depthwise_input_gradient(windows: tuple[Window, ...], cotangent: Array, kernel: Array) -> Array:

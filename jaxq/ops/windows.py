@@ -35,6 +35,15 @@ class Window(NamedTuple):
         return self._replace(size=self.padded, begin=0, end=0)
 
     @property
+    def backwards(self) -> "Window":
+        """For a stride of 1: slides over the results, and finds those that each element of the image went into."""
+        return self._replace(size=self.count, begin=self.span - 1 - self.begin, end=self.span - 1 - self.end)
+
+    def extended(self, places: int) -> "Window":
+        """With the padding for this many more places at the end."""
+        return self._replace(end=self.end + places * self.stride)
+
+    @property
     def count(self) -> int:  # type: ignore[override]
         return (self.padded - self.span) // self.stride + 1
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxq.ops import products
+from jaxq.ops import convolution, products
 from jaxq.ops.convolution import Conv
 from jaxq.ops.scaled import Dot, Steps, scaled_product
 from jaxq.ops.windows import Window, windows_of
@@ -61,6 +61,25 @@ def test_tuned_convolutions_match_xlas_under_every_transformation(windows, chann
 
 
 @pytest.mark.parametrize(
+    ("windows", "outputs"),
+    [
+        ([Window(11, 3, 1, 1, 1, 1), Window(6, 3, 1, 1, 1, 1)], 20),
+        ([Window(19, 3, 1, 2, 0, 0), Window(6, 2, 1, 1, 0, 0)], 20),
+        ([Window(23, 3, 2, 1, 0, 0), Window(6, 3, 1, 2, 0, 0)], 70),
+        ([Window(7, 2, 1, 1, 1, 0), Window(5, 3, 2, 1, 1, 1), Window(4, 2, 1, 1, 3, 0)], 20),
+    ],
+    ids=["padded", "unpadded", "strided", "3-D with wide pads"],
+)
+def test_spare_rows_and_uneven_strips_change_nothing(windows, outputs, monkeypatch):
+    monkeypatch.setattr(convolution, "SLOW_LIBRARY", True)
+    monkeypatch.setattr(convolution, "_STRIP", 7000)
+    conv = Conv(tuple(windows), 1, "highest")
+    x, kernel = normal(3, *(w.size for w in windows), 18), normal(*(w.taps for w in windows), 18, outputs)
+    assert bool(conv.spare_rows(kernel)) == (len(windows) == 2)
+    assert_close(*(jax.jit(derivatives, static_argnums=0)(f, x, kernel) for f in (conv, conv.native)), 1e-5)
+
+
+@pytest.mark.parametrize(
     ("image", "taps", "channels", "groups", "kernel_zero_point"),
     [((6, 7), 3, 32, 1, 0), ((6, 7), 3, 3, 1, 0), ((9,), 3, 100, 1, 5), ((5, 5), 3, 30, 2, 0), ((18, 18), 17, 1, 2, 0)],
 )
@@ -88,7 +107,7 @@ def test_transposed_int8_operands_reach_the_cpus_fast_kernel():
     )
     with jax.default_device(jax.devices("cpu")[0]):
         program = (
-            function.lower(np.ones((1, 32, 16, 16), np.int8), np.ones((32, 32, 3, 3), np.int8)).compile().as_text()
+            function.lower(np.ones((256, 32, 16, 16), np.int8), np.ones((32, 32, 3, 3), np.int8)).compile().as_text()
         )
     assert re.findall(r"dim_labels=([\w>-]+)", program) == ["b01f_01io->b01f"]
 
