@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import logging
 import os
 import pathlib
 import re
@@ -42,6 +43,8 @@ if unknown := set(options.suites) - set(SUITES):
     parser.error(f"unknown suite {unknown.pop()}; choose from {', '.join(SUITES)}")
 
 warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+os.environ["KINETO_LOG_LEVEL"] = "6"  # torch's profiler, which measures its memory, would print between the tables
 cache = tempfile.TemporaryDirectory()  # so that torch compiles afresh, as JAX does
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
