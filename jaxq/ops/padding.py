@@ -1,5 +1,6 @@
 """ONNX's Pad."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -12,8 +13,11 @@ from jaxq.ops import arguments
 from jaxq.ops.arguments import Array
 from jaxq.ops.arithmetic import in_own_loop, with_gradient_of
 from jaxq.ops.kernel import kernel
+from jaxq.ops.sharding import is_local
 
 Widths = tuple[tuple[int, int], ...]
+
+_SHORT_ROW = 64  # up to here, the CPU's compiler turns the gather of a row into plain copies
 
 
 def pad(
@@ -86,11 +90,29 @@ def _pad(x: Array, fill: Array, *, widths: Widths, mode: str) -> Array:
     if mode == "constant":
         return in_own_loop(pad_constant(x, fill, widths))  # three times as fast as XLA's CPU kernel for a bare pad
     x = lax.pad(x, fill, [(min(begin, 0), min(end, 0), 0) for begin, end in widths])
-    for axis, (begin, end) in enumerate(widths):
-        if begin > 0 or end > 0:
-            sources = _sources(x.shape[axis], max(begin, 0), max(end, 0), mode)
-            x = x.at[*[slice(None)] * axis, sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    widths = tuple((max(begin, 0), max(end, 0)) for begin, end in widths)
+    sources = {axis: _sources(x.shape[axis], *ends, mode) for axis, ends in enumerate(widths) if any(ends)}
+    gathered = functools.partial(_gathered, sources)
+    if not (x.ndim - 1 in sources and is_local(x) and x.shape[-1] > max(_SHORT_ROW, 8 * sum(widths[-1]))):
+        return gathered(x)
+    return lax.platform_dependent(x, cpu=functools.partial(_framed, sources, widths), default=gathered)
+
+
+def _gathered(sources: dict[int, Array], x: Array) -> Array:
+    for axis, places in sources.items():
+        x = x.at[*[slice(None)] * axis, places].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return x
+
+
+def _framed(sources: dict[int, Array], widths: Widths, x: Array) -> Array:
+    """Copies the middle, and gathers only the borders. Each includes its corners with the axes before it."""
+    y = in_own_loop(lax.pad(x, np.zeros((), x.dtype), [(*ends, 0) for ends in widths]))
+    for axis, places in sources.items():
+        earlier = {other: sources[other] for other in sources if other < axis}
+        for start, stop in (0, widths[axis][0]), (len(places) - widths[axis][1], len(places)):
+            corner = [*[0] * axis, start, *(begin for begin, _ in widths[axis + 1 :])]
+            y = lax.dynamic_update_slice(y, _gathered({axis: places[start:stop]} | earlier, x), corner)
+    return y
 
 
 def _sources(size: int, begin: int, end: int, mode: str) -> Array:

@@ -162,12 +162,22 @@ def _fold_axes(x: Array, windows: tuple[Window, ...], first: int) -> Array:
             config[tap_axis] = phase, w.stride - phase - len(taps), 0
             config[image_axis] = shift, _rounds(w) - w.count - shift, 0
         terms.append(lax.pad(x[:, :, *(slice(taps.start, taps.stop) for taps in pieces)], zero, config))
-    # Each phase moves behind its image axis, and merges with it.
-    start = image_axes[0] - count
-    x = jnp.moveaxis(functools.reduce(jnp.add, terms), range(2, 2 + count), range(start + 1, start + 2 * count, 2))
+    total, interleave = (
+        functools.reduce(jnp.add, terms),
+        functools.partial(_interleaved, windows, image_axes[0] - count),
+    )
+    # A loop that interleaves more than two phases within a row is not vectorized, so the sums get their own.
+    is_scalar = len(terms) > 1 and first + count == 0 and windows[-1].stride > 2
+    return _apart(interleave, total) if is_scalar else interleave(total)
+
+
+def _interleaved(windows: tuple[Window, ...], start: int, x: Array) -> Array:
+    """Moves each phase, from axis 2 on, behind its image axis, from `start` on. Merges the two, and drops the pads."""
+    count = len(windows)
+    x = jnp.moveaxis(x, range(2, 2 + count), range(start + 1, start + 2 * count, 2))
     x = x.reshape(*x.shape[:start], *(_rounds(w) * w.stride for w in windows), *x.shape[start + 2 * count :])
     crops = {axis: (-w.begin, w.begin + w.size - x.shape[axis], 0) for axis, w in enumerate(windows, start)}
-    return lax.pad(x, zero, [crops.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+    return lax.pad(x, np.zeros((), x.dtype), [crops.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
 
 
 def quantized_unfold(

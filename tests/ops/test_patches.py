@@ -62,6 +62,16 @@ def test_pad_gradient_counts_the_copies(mode):
     assert_same(gradient.ravel(), np.bincount(sources.ravel()))
 
 
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("widths", [[(2, 1), (0, 0), (3, 5)], [(0, 7), (4, 0), (0, 1)]])
+def test_pad_of_long_rows(mode, widths):
+    x, pads = np.arange(3 * 2 * 70).reshape(3, 2, 70), np.transpose(widths).ravel()
+    y, pullback = jax.vjp(lambda x: jaxq.pad(x, pads, mode), np.float32(x))
+    assert_same(y, sources := np.pad(x, widths, mode))
+    assert_same(pullback(y)[0].ravel(), np.bincount(sources.ravel()) * x.ravel())
+    assert_same(jax.vmap(lambda x: jaxq.pad(x, pads, mode))(x[None] % 3 == 0)[0], sources % 3 == 0)
+
+
 @st.composite
 def geometries(draw):
     rank = draw(st.integers(1, 3))
