@@ -28,11 +28,11 @@ def tests(session):
 
 @nox.session(python=False)
 def here(session):
-    """Runs the tests and short benchmarks in the current environment, on the device that JAX finds."""
+    """Runs the quick tests and short benchmarks in the current environment, on the device that JAX finds."""
     shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # several workers, and torch, use one GPU
     workers = "0" if importlib.util.find_spec("libtpu") else "auto"  # a TPU serves one process
-    session.run(sys.executable, "-m", "pytest", "-n", workers, "--maxprocesses=8", env=shared)
-    session.run(sys.executable, "-m", "benchmarks", "--quick", env=shared)
+    session.run(sys.executable, "-m", "pytest", "-n", workers, "--maxprocesses=8", *session.posargs, env=shared)
+    session.run(sys.executable, "-m", "benchmarks", "--quick", "--only", "^(?!.*FP8)", env=shared)
 
 
 @nox.session

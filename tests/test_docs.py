@@ -33,6 +33,7 @@ def test_code_runs(page, tmp_path, monkeypatch):
     run(page, tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_way_to_hls4ml_also_takes_a_fine_tuned_zoo_model(tmp_path, monkeypatch):
     folder, to_hls4ml = corpus("zoo_tfc_2w2a"), run(ROOT / "docs/exporting.md", tmp_path, monkeypatch)["to_hls4ml"]
     model, (x,) = jaxq.from_onnx(folder / "model.onnx"), read_case(folder / "io_batch.npz")[0].values()

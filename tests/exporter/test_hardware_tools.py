@@ -23,6 +23,7 @@ def channels_last(wrapper):
     return peer("qonnx.util.cleanup").cleanup_model(wrapper.transform(conversion))
 
 
+@pytest.mark.slow
 def test_qonnx_cleans_converts_and_costs_it(exported):
     model, cleaned = exported
     cost = peer("qonnx.util.inference_cost").inference_cost(cleaned, discount_sparsity=False)["total_cost"]
@@ -30,6 +31,7 @@ def test_qonnx_cleans_converts_and_costs_it(exported):
     assert_close(jaxq.from_onnx(channels_last(cleaned).model)(IMAGES), model(IMAGES))
 
 
+@pytest.mark.slow
 def test_hls4ml_simulates_it(exported, tmp_path):
     hls4ml, (model, cleaned) = peer("hls4ml"), exported
     converted = channels_last(cleaned)

@@ -55,6 +55,7 @@ def test_untrained_a_file_is_what_it_was(name):
 
 
 @pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.slow
 def test_trained_a_file_runs_in_its_own_toolchain(name):
     batch, inputs = (
         list(read_case(path)[0].values()) for path in (max(corpus(name).glob("io*")), corpus(name) / "io.npz")
@@ -117,6 +118,7 @@ def test_a_cut_graph():
 @pytest.mark.parametrize(
     "formats", [(8, 8), (4, Spec(4, granularity="channel", zero_point=True)), ("mxfp8", "mxfp8")], ids=["8", "4", "MX"]
 )
+@pytest.mark.slow
 def test_added_quantizers(formats, format):
     body = """c = Conv(x, k, b) r = Relu(c) t = Transpose<perm = [0, 2, 1]>(r) u = Transpose(v) m = MatMul(t, u)
               s = Softmax<axis = 2>(m) f = Flatten(s) y = Gemm<transB = 1>(f, w, d)"""

@@ -37,6 +37,7 @@ def test_gradients(name):
 
 @pytest.mark.parametrize("train_scales", [False, True])
 @pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.slow
 def test_fine_tuning_lowers_the_loss(name, train_scales):
     model = jaxq.from_onnx(corpus(name) / "model.onnx", train_scales)
     inputs, _ = read_case(max(corpus(name).glob("io*.npz")))

@@ -17,6 +17,7 @@ def trained_size(model):
 
 
 @pytest.mark.parametrize("path", sorted(EXPORTED.glob("*.onnx")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_tf2onnx_and_paddle2onnx(path):
     model = jaxq.from_onnx(path)
     for rows in (1, 3):
@@ -79,6 +80,7 @@ def torch_models():
 
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("name", ["decoder", "recurrent", "vision"])
+@pytest.mark.slow
 def test_torch(name, dynamo, tmp_path):
     torch, _ = peer("torch"), peer("onnxscript")
     torch.manual_seed(0)

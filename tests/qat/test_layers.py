@@ -181,6 +181,7 @@ def test_an_imported_float_model(batch):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_tracing_leaves_no_tracer_behind():
     with jax.checking_leaks():
         for layer in (nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.LinearGeneral(3, 2, rngs=nnx.Rngs(0))):
