@@ -22,7 +22,8 @@ from jaxq.ops.windows import Window, pad_image, taps_of
 
 _MOST_UNROLLED = 49  # taps of a kernel, or inputs of a window, that are written out one by one
 _STRIP = 2**21  # elements of laid-out windows that a kernel's gradient works on at a time
-# Until JAX 0.11, the CPU's convolutions gave up to 64 outputs one thread, and were up to 6 times slower without pads.
+# Before JAX 0.11, the CPU's convolutions use one thread for 64 outputs or fewer, and are up to 6 times slower
+# without pads.
 SLOW_LIBRARY = jax.__version_info__ < (0, 11)
 
 
@@ -53,9 +54,13 @@ class Conv(NamedTuple):
     def unrolls(self, x: Array) -> bool:
         return self.groups > 1 or self.taps == 1 or self.taps * x.shape[-1] <= _MOST_UNROLLED
 
+    def rows(self, x: Array) -> int:
+        """How many windows the batch has."""
+        return x.shape[0] * math.prod(w.count for w in self.windows)
+
     def has_few_rows(self, x: Array, kernel: Array) -> bool:
         """Whether laying out the windows costs less than transposing the kernel."""
-        rows = x.shape[0] * math.prod(w.count for w in self.windows)
+        rows = self.rows(x)
         return self.outputs_first and isinstance(rows, int) and rows <= kernel.shape[-1]
 
     def native(self, x: Array, kernel: Array, sum_type: Any = None) -> Array:

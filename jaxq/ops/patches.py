@@ -162,10 +162,8 @@ def _fold_axes(x: Array, windows: tuple[Window, ...], first: int) -> Array:
             config[tap_axis] = phase, w.stride - phase - len(taps), 0
             config[image_axis] = shift, _rounds(w) - w.count - shift, 0
         terms.append(lax.pad(x[:, :, *(slice(taps.start, taps.stop) for taps in pieces)], zero, config))
-    total, interleave = (
-        functools.reduce(jnp.add, terms),
-        functools.partial(_interleaved, windows, image_axes[0] - count),
-    )
+    total = functools.reduce(jnp.add, terms)
+    interleave = functools.partial(_interleaved, windows, image_axes[0] - count)
     # A loop that interleaves more than two phases within a row is not vectorized, so the sums get their own.
     is_scalar = len(terms) > 1 and first + count == 0 and windows[-1].stride > 2
     return _apart(interleave, total) if is_scalar else interleave(total)

@@ -1,7 +1,6 @@
 """Exact products of integer codes, in the fastest form that each platform has."""
 
 import functools
-import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -82,7 +81,7 @@ def _total(codes: Array, axis: int) -> Array:
 def int8_conv(conv: Conv, x: Array, kernel: Array) -> Array:
     """XLA's CPU convolution of int8 is 20 to 100 times slower outside the cases that its library takes."""
     fits = x.ndim == 4 and x.shape[-1] >= 32 and all(max(w.count, w.span) <= w.size for w in conv.windows)
-    laid_out = math.prod(w.count for w in conv.windows) * len(x) * conv.taps * x.shape[-1]
+    laid_out = conv.rows(x) * conv.taps * x.shape[-1]
     if not fits or conv.taps == 1 or conv.has_few_rows(x, kernel) or (SLOW_LIBRARY and laid_out <= 2**24):
         return conv.as_matmul(x, kernel, np.int32)
     return conv.native(in_own_loop(x), in_own_loop(kernel), np.int32)

@@ -83,8 +83,10 @@ def test_spare_rows_and_uneven_strips_change_nothing(windows, outputs, monkeypat
     ("image", "taps", "channels", "groups", "kernel_zero_point"),
     [((6, 7), 3, 32, 1, 0), ((6, 7), 3, 3, 1, 0), ((9,), 3, 100, 1, 5), ((5, 5), 3, 30, 2, 0), ((18, 18), 17, 1, 2, 0)],
 )
-def test_integer_convolutions_are_exact(image, taps, channels, groups, kernel_zero_point):
+@pytest.mark.parametrize("slow_library", [False, True])
+def test_integer_convolutions_are_exact(image, taps, channels, groups, kernel_zero_point, slow_library, monkeypatch):
     """The codes are large and of one sign, so that a sum in float32 would round."""
+    monkeypatch.setattr(products, "SLOW_LIBRARY", slow_library)
     conv = Conv(windows_of(image, taps, 1, 1, 1), groups, outputs_first=True)
     x, kernel = whole(240, 255, 2, *image, channels * groups), whole(-128, -120, *[taps] * len(image), channels, 4)
     zero_points = np.int32(3), np.int32(kernel_zero_point)
