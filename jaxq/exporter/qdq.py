@@ -11,6 +11,7 @@ from jaxq.datatypes import FloatType, datatype
 from jaxq.errors import JaxqError
 from jaxq.exporter.draft import SHIFT_AFTER, Draft, Shape, attributes_of, collapsed, is_qonnx, walk
 from jaxq.exporter.kernels import opset_for
+from jaxq.exporter.targets import separate_biases, transpose_first
 from jaxq.ops.integer import int_range
 from jaxq.ops.linear import CODE_TYPES
 from jaxq.ops.minifloat import top_of
@@ -36,6 +37,8 @@ def lower(draft: Draft) -> None:
     def is_stored(node: onnx.NodeProto) -> bool:
         return all(name in draft.constants for name in node.input)
 
+    transpose_first(draft)
+    separate_biases(draft)
     draft.rewrite(lambda node: is_stored(node) and replace(node))  # first, as their types decide the opset
     draft.rewrite(replace)
     del draft.model.graph.quantization_annotation[:]

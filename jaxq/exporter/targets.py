@@ -88,6 +88,72 @@ def _scale_in_norm(draft: Draft, sums: str, scale: np.ndarray, conv: Node, reade
     return replaced.output[0]
 
 
+def transpose_first(draft: Draft) -> None:
+    """Moves a Transpose above a signed activation's quantizer. ONNX Runtime fails to load one below int8 codes.
+
+    Plain 8-bit quantizers stay: they are written as uint8.
+    """
+    makers, constants = draft.makers(), draft.constants
+
+    def swap(node: Node) -> bool:
+        above = makers.get(node.input[0]) if node.op_type == "Transpose" else None
+        if above is None or above.op_type not in ("Quant", "IntQuant") or above.input[0] in constants:
+            return False
+        if not (attributes_of(above).get("signed", 1) and all(draft.shape(name) == () for name in above.input[1:])):
+            return False
+        if constants.get(above.input[3]) == 8 and constants.get(above.input[2]) == 0:
+            return False
+        like, result = draft.types.get(node.output[0]), node.output[0]
+        moved = draft.add("Transpose", above.input[:1], like, **attributes_of(node))
+        draft.add(above.op_type, [moved, *above.input[1:]], like, result, above.domain, **attributes_of(above))
+        return True
+
+    draft.rewrite(swap)
+
+
+def separate_biases(draft: Draft) -> None:
+    """Adds a float bias after a product with an operand of under 8 bits, where no optimizer takes it for its own.
+
+    ONNX Runtime rounds a product's own bias to the product of the two scales, which few bits make coarse.
+    """
+    makers, constants = draft.makers(), draft.constants
+
+    def source(name: str) -> Node | None:
+        while (node := makers.get(name)) and node.op_type in _KEEPS_VALUES:
+            name = node.input[0]
+        return node
+
+    def is_coarse(product: Node | None, *op_types: str) -> bool:
+        operands = [source(name) for name in product.input[:2]] if product and product.op_type in op_types else []
+        quantizers = [node for node in operands if node and is_qonnx(node)]
+        widths = (constants.get(q.input[3], 8) for q in quantizers if q.op_type in ("Quant", "IntQuant"))
+        is_bipolar = any(q.op_type == "BipolarQuant" for q in quantizers)
+        return len(quantizers) == 2 and (is_bipolar or any(np.min(bits) < 8 for bits in widths))
+
+    def separate(node: Node) -> bool:
+        if node.op_type == "Add":  # with a MatMul it would become a Gemm, which a Sub does not
+            sums, bias = sorted(node.input, key=constants.__contains__)
+            if bias not in constants or not is_coarse(makers.get(sums), "MatMul"):
+                return False
+            draft.add("Sub", [sums, draft.constant(-constants[bias], "negated_bias")], output=node.output[0])
+            return True
+        if not (is_coarse(node, "Conv", "ConvTranspose", "Gemm") and node.input[2:] and node.input[2] in constants):
+            return False
+        bias, options = constants[node.input[2]], attributes_of(node)
+        if node.op_type == "Gemm":
+            bias = bias * options.pop("beta", 1)
+        elif shape := draft.shape(node.input[1]) or draft.shape(makers[node.input[1]].input[0]):
+            bias = bias.reshape(-1, *[1] * (len(shape) - 2))
+        else:
+            return False
+        sums = draft.add(node.op_type, node.input[:2], draft.types.get(node.output[0]), **options)
+        draft.nodes[-1].name = node.name
+        draft.add("Add", [sums, draft.constant(bias, "bias")], output=node.output[0])
+        return True
+
+    draft.rewrite(separate)
+
+
 def repeat_quantizers(draft: Draft) -> None:
     """Repeats each 8-bit quantizer above the nodes that only move its input.
 

@@ -201,6 +201,20 @@ def test_onnx_runtime_optimizes_mixed_widths():
     )
 
 
+@pytest.mark.parametrize("imported", [False, True])
+def test_onnx_runtimes_optimizer_leaves_the_biases_of_narrow_layers_alone(imported):
+    """The first layer also has signed codes and a Transpose, which ONNX Runtime loads in one order only."""
+    biased = {"bias_init": nnx.initializers.normal(0.1), "rngs": nnx.Rngs(0)}
+    convolutions = nnx.Conv(3, 8, (3, 3), **biased), nnx.relu, nnx.Conv(8, 8, (3, 3), **biased), nnx.relu
+    dense = nnx.Linear(8, 8, **biased), nnx.relu, nnx.Linear(8, 3, **biased)
+    model = nnx.Sequential(*convolutions, lambda x: x.reshape(-1, 8), *dense)
+    model = jaxq.quantize(jaxq.from_onnx(jaxq.to_onnx(model, IMAGES)) if imported else model, 4, 4)
+    jaxq.calibrate(model, [IMAGES])
+    proto = jaxq.to_onnx(model, IMAGES, format="qdq")
+    session = peer("onnxruntime").InferenceSession(proto.SerializeToString())
+    assert_close(session.run(None, {"input": IMAGES}), model(IMAGES), 1e-5)
+
+
 def test_onnx_runtime_fuses_eight_bits(tmp_path):
     ort, model = peer("onnxruntime"), prepared(Plain(norm=False), IMAGES, 8, 8)
     options = ort.SessionOptions()
